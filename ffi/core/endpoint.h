@@ -1,0 +1,65 @@
+// One rank's view of an exchange, as its kernels get it.
+#pragma once
+
+#include "core/board.h"
+#include "core/layout.h"
+
+namespace afd {
+
+// What changes from call to call. It lives beside the kernels, because a replayed graph runs no host code.
+struct Control {
+  uint32_t generation;  // differs from the endpoint's once that has closed
+  uint32_t failed;
+  uint32_t route_claim;
+  // One copy for each block, which reads and advances its own with no atomic and no grid-wide wait.
+  Cursor started[kMaxBlocks];   // by dispatch or receive
+  Cursor finished[kMaxBlocks];  // by combine or reply
+  int64_t barriers;
+  uint64_t waited_ns[kMaxRanks];
+  uint64_t expert_tokens[kMaxExperts];
+
+  void start_at(uint64_t sequence) {
+    for (int b = 0; b < kMaxBlocks; ++b) started[b] = finished[b] = {sequence, 0, 0};
+  }
+};
+
+// Peers are the ranks of the other role, numbered from 0.
+struct Endpoint {
+  Control* control;
+  uint32_t generation;
+  int32_t rank, peers, first_peer, local_experts;
+  int32_t blocks;  // the most that a kernel may use
+  Shape shape;
+  char* window;
+  Layout in, out;
+  Board* board;
+  uint64_t timeout_ms;
+  char* mailboxes[kMaxRanks];  // this rank's, in each peer's window
+
+  static Endpoint of(const Shape& shape, int rank, double timeout_seconds, bool has_small_path) {
+    const bool ffn = shape.is_ffn(rank);
+    Endpoint e{};
+    e.rank = rank;
+    e.peers = ffn ? shape.attention : shape.ffn;
+    e.first_peer = ffn ? 0 : shape.attention;
+    e.local_experts = shape.local_experts();
+    e.blocks = 1;
+    e.shape = shape;
+    e.in = Layout::towards(ffn, shape, has_small_path);
+    e.out = Layout::towards(!ffn, shape, has_small_path);
+    e.timeout_ms = timeout_seconds * 1e3;
+    return e;
+  }
+
+  // `windows` has every rank's, as mapped here.
+  void connect(char* const* windows) {
+    window = windows[rank];
+    const int index = shape.is_ffn(rank) ? rank - shape.attention : rank;
+    for (int p = 0; p < peers; ++p) mailboxes[p] = windows[first_peer + p] + out.mailbox_at(index);
+  }
+
+  AFD_INLINE Box inbox(int peer, Cursor cursor) const { return in.box(window + in.mailbox_at(peer), cursor); }
+  AFD_INLINE Box outbox(int peer, Cursor cursor) const { return out.box(mailboxes[peer], cursor); }
+};
+
+}  // namespace afd

@@ -1,0 +1,53 @@
+// Reading and checking a token's expert ids, and their form on the wire.
+#pragma once
+
+#include "core/shape.h"
+
+namespace afd {
+
+// Expert ids of any integer type.
+struct Ids {
+  const void* data;
+  int32_t bytes;
+  bool is_signed;
+
+  AFD_INLINE int64_t operator[](int64_t i) const {
+    if (bytes == 4) return read<int32_t, uint32_t>(i);
+    if (bytes == 8) return read<int64_t, uint64_t>(i);
+    return bytes == 2 ? read<int16_t, uint16_t>(i) : read<int8_t, uint8_t>(i);
+  }
+
+  // Whether an id names an expert or is the -1 of an unused slot, which an unsigned type cannot hold.
+  AFD_INLINE bool in_range(int64_t id, int num_experts) const { return id < num_experts && id >= (is_signed ? -1 : 0); }
+
+  template <class Signed, class Unsigned>
+  AFD_INLINE int64_t read(int64_t i) const {
+    const Unsigned bits = static_cast<const Unsigned*>(data)[i];
+    return is_signed ? static_cast<int64_t>(static_cast<Signed>(bits)) : static_cast<int64_t>(bits);
+  }
+};
+
+// The route check. `repeated` says whether another slot of the token holds the same id.
+AFD_INLINE bool valid_slot(const Ids& ids, int64_t id, bool repeated, int num_experts) {
+  return ids.in_range(id, num_experts) && (id < 0 || !repeated);
+}
+
+// A set of FFN ranks. No token goes to all 64, so that set marks one with an invalid route.
+using RankSet = uint64_t;
+constexpr RankSet kInvalidRoute = ~RankSet{0};
+
+// A slot as one FFN rank sees it: its local expert, and whether it is the token's first slot there.
+constexpr uint32_t kElsewhere = 0xffff;
+constexpr uint32_t kFirstSlot = 0x10000;
+
+AFD_INLINE uint32_t route_word(int local_expert, bool first) { return local_expert | (first ? kFirstSlot : 0); }
+
+// The local expert, or -1.
+AFD_INLINE int expert_of(uint32_t word) { return static_cast<int16_t>(word); }
+
+// The group in which a slot gets a batch row, or -1. The token layout has one group, and one row a token.
+AFD_INLINE int group_of(uint32_t word, bool by_token) {
+  return by_token ? (word >> 16 == 1 ? 0 : -1) : expert_of(word);
+}
+
+}  // namespace afd

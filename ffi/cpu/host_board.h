@@ -1,0 +1,60 @@
+// The host's side of the board.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "core/board.h"
+#include "core/shared_memory.h"
+
+namespace afd::cpu {
+
+class HostBoard {
+ public:
+  HostBoard() : memory_(sizeof(Board)) {}
+  explicit HostBoard(const std::string& path) : memory_(path) {}
+  std::string path() const { return memory_.path(); }
+
+  // The rank at which the exchange first failed, and whether a host recorded it.
+  std::optional<std::pair<int, bool>> first_fault() const {
+    const uint32_t id = load_acquire(&board().first_fault);
+    if (!id) return {};
+    return std::pair<int, bool>((id - 1) / 2, (id - 1) % 2);
+  }
+
+  std::optional<Fault> fault(int rank, bool by_host) const {
+    const RankStatus& s = status(rank);
+    if (!load_acquire(by_host ? &s.has_host_fault : &s.has_kernel_fault)) return {};
+    return by_host ? s.host_fault : s.kernel_fault;
+  }
+  std::string_view message(int rank) const { return status(rank).host_message; }
+
+  // Only a dead rank's record has several writers, and they write the same.
+  void fail(int rank, FaultKind kind, std::string_view message) {
+    RankStatus& s = status(rank);
+    if (load_acquire(&s.has_host_fault)) return;
+    s.host_fault = {kind, rank, 0, 0, 0};
+    message.copy(s.host_message, sizeof s.host_message - 1);
+    store_release(&s.has_host_fault, 1);
+    board().nominate(Board::fault_id(rank, true));
+  }
+
+  std::optional<RouteFault> route_fault(int rank) const {
+    if (!load_acquire(&status(rank).has_route_fault)) return {};
+    return status(rank).route_fault;
+  }
+  void clear_route_fault(int rank) { store_release(&status(rank).has_route_fault, 0); }
+
+  uint32_t waiting_at(int rank) const { return load_relaxed(&status(rank).waiting_at); }
+  bool closed(int rank) const { return load_acquire(&status(rank).closed); }
+  void close(int rank) { store_release(&status(rank).closed, 1); }
+
+ private:
+  Board& board() const { return *reinterpret_cast<Board*>(memory_.data()); }
+  RankStatus& status(int rank) const { return board().ranks[rank]; }
+
+  SharedMemory memory_;
+};
+
+}  // namespace afd::cpu

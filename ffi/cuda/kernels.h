@@ -1,0 +1,53 @@
+// The kernels' launchers. Each call is one kernel, and no block of it ever waits for another block of it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "core/calls.h"
+#include "core/rank.h"
+#include "cuda/tiling.h"
+
+namespace afd::gpu {
+
+void dispatch(const Endpoint& e, const DispatchArgs& args, cudaStream_t stream);
+void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream);
+void reply(const Endpoint& e, const ReplyArgs& args, cudaStream_t stream);
+void combine(const Endpoint& e, const CombineArgs& args, cudaStream_t stream);
+void barrier(const Endpoint& e, const Windows& windows, cudaStream_t stream);
+void copy(const Endpoint& e, void* to, const void* from, size_t bytes, cudaStream_t stream);
+
+// CUDA loads a kernel on first use, and that can block behind a waiting kernel. These load them beforehand.
+void load_dispatch(const Shape& shape);
+void load_receive();
+void load_reply(const Shape& shape);
+void load_combine(const Shape& shape);
+void load_probes();
+
+// Reply reads the plan span by span, so it needs receive's tiling.
+Tiling receive_tiling(const Endpoint& e, int tokens);
+
+inline void check(cudaError_t error, const char* action) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // clears it
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(error));
+}
+
+template <class Kernel>
+void load(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "load a kernel on this GPU");
+}
+
+template <class... Args>
+void launch(void (*kernel)(Args...), dim3 grid, int warps, size_t shared_bytes, cudaStream_t stream,
+            const Args&... args) {
+  const void* pointers[] = {&args...};
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, warps * kLanes, const_cast<void**>(pointers),
+                         shared_bytes, stream),
+        "launch a kernel");
+}
+
+}  // namespace afd::gpu

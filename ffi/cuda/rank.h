@@ -1,0 +1,59 @@
+// One rank of the CUDA backend: its window in device memory, its peers' windows, and the calls.
+#pragma once
+
+#include <memory>
+
+#include "core/shared_memory.h"
+#include "cuda/kernels.h"
+
+namespace afd::gpu {
+
+class Rank {
+ public:
+  static constexpr bool kHasSmallPath = true;
+  using Stream = cudaStream_t;
+
+  explicit Rank(const RankOptions& options);
+  Rank(const Rank&) = delete;
+  // Frees the window. No peer may have it mapped any more.
+  ~Rank();
+
+  // What peers need to map this rank's window.
+  std::string handle() const;
+  void connect(const std::vector<std::string>& handles);
+  // Turns later kernels away, waits for running ones, and unmaps the peers' windows.
+  void disconnect();
+  Stats stats() const;
+  const Endpoint& endpoint() const { return endpoint_; }
+
+  void dispatch(Stream stream, const DispatchArgs& args) { gpu::dispatch(endpoint_, args, stream); }
+  void receive(Stream stream, const ReceiveArgs& args) { gpu::receive(endpoint_, args, stream); }
+  void reply(Stream stream, const ReplyArgs& args) { gpu::reply(endpoint_, args, stream); }
+  void combine(Stream stream, const CombineArgs& args) { gpu::combine(endpoint_, args, stream); }
+  void barrier(Stream stream) { gpu::barrier(endpoint_, windows_, stream); }
+  void copy(Stream stream, void* to, const void* from, size_t bytes) { gpu::copy(endpoint_, to, from, bytes, stream); }
+
+ private:
+  void allocate(const RankOptions& options);
+  void release();
+  void transfer(void* to, const void* from, size_t bytes) const;
+
+  int device_;
+  SharedMemory board_;
+  cudaStream_t stream_ = nullptr;  // for set-up and statistics, so that they never queue behind a waiting kernel
+  char* window_ = nullptr;
+  std::vector<std::shared_ptr<char>> mapped_;
+  Windows windows_{};
+  Endpoint endpoint_;
+};
+
+struct DeviceInfo {
+  std::string name, uuid;
+  int sms;
+};
+
+// These throw, with the reason, where CUDA cannot run.
+int device_count();
+DeviceInfo device_info(int device);
+
+}  // namespace afd::gpu
