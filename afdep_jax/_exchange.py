@@ -1,0 +1,250 @@
+"""The exchange: the windows of all ranks, and the host's part in using them."""
+
+import atexit
+import contextlib
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from afdep_jax import _bootstrap, _windows
+from afdep_jax._devices import check_meshes
+from afdep_jax._errors import ExchangeError
+from afdep_jax._link import Channel, Link, link_spec
+from afdep_jax._monitor import Monitor
+from afdep_jax._settings import ROLES, Role, Settings
+
+Program = Callable[[Link], Any]
+
+_numbers = itertools.count()
+_open: set["Exchange"] = set()
+
+
+class RankStats(NamedTuple):
+    """One rank's totals since its exchange opened."""
+
+    role: Role
+    rank: int
+    exchanges: int  # finished, by combine or reply
+    wait_seconds: list[float]  # for each rank of the other role to start sending
+    tokens_per_expert: dict[int, int]  # of an FFN rank's own experts, by global id
+
+
+class Exchange:
+    """Allocates and connects the windows of an attention mesh and an FFN mesh. Every process constructs it.
+
+    Args:
+        attention_mesh: each of its devices is one attention rank, in mesh order.
+        ffn_mesh: disjoint from `attention_mesh`, or the same. FFN rank f owns experts `[f * L, (f + 1) * L)`,
+            where `L = ceil(num_experts / ffn_mesh.size)`.
+        hidden: the width of a token, a multiple of 8.
+        num_experts: over all FFN ranks.
+        top_k: the slots in a token's route.
+        capacity: the most tokens that one attention rank sends in one exchange.
+        dtype: of tokens and replies: bfloat16, float16 or float32.
+        payload: `jnp.float8_e4m3fn` makes tokens travel as FP8. Replies stay in `dtype`.
+        depth: how many exchanges may be in flight.
+        timeout: the seconds that a call waits for a peer, whose first compile counts too.
+        num_sms: the most SMs that a call uses on a GPU. By default 64, or the rank's share of a shared GPU.
+    """
+
+    def __init__(
+        self,
+        attention_mesh: Mesh,
+        ffn_mesh: Mesh,
+        *,
+        hidden: int,
+        num_experts: int,
+        top_k: int,
+        capacity: int,
+        dtype: DTypeLike = jnp.bfloat16,
+        payload: DTypeLike | None = None,
+        depth: int = 1,
+        timeout: float = 600,
+        num_sms: int | None = None,
+    ) -> None:
+        number = next(_numbers)
+        with _bootstrap.sharing_errors(_windows.stage_key(number, "settings")):
+            same_mesh = check_meshes(attention_mesh, ffn_mesh)
+            settings = Settings.checked(
+                attention=attention_mesh.size,
+                ffn=ffn_mesh.size,
+                hidden=hidden,
+                num_experts=num_experts,
+                top_k=top_k,
+                capacity=capacity,
+                dtype=dtype,
+                payload=payload,
+                depth=depth,
+                timeout=timeout,
+                num_sms=num_sms,
+            )
+        self._channel = Channel(number, settings, {"attention": attention_mesh, "ffn": ffn_mesh}, same_mesh)
+        self._windows = _windows.Windows(
+            number, settings, [*attention_mesh.devices.flat, *ffn_mesh.devices.flat]
+        )
+        self._first_rank = {settings.place(rank)[0]: rank for rank in reversed(self._windows.ranks)}
+        self._monitor = Monitor(self._windows) if self._windows.ranks else None
+        _open.add(self)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """The roles that have a device in this process."""
+        return tuple(role for role in ROLES if role in self._first_rank)
+
+    @property
+    def window_bytes(self) -> dict[Role, int]:
+        """The memory that one rank of each role holds."""
+        return dict(self._windows.bytes)
+
+    @property
+    def num_sms(self) -> int | None:
+        """The most SMs that a call uses. None on CPUs."""
+        return self._windows.num_sms
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether two ranks are on one GPU."""
+        return self._windows.shares_gpu
+
+    def link(self, role: Role) -> Link:
+        """A link with nothing in flight. Where one mesh has both roles, either role's link serves all four calls."""
+        self._require("link", role)
+        return Link(
+            self._order_words(role), (), (), self._channel, "attention" if self._channel.same_mesh else role
+        )
+
+    def run(self, *, attention: Program | None = None, ffn: Program | None = None) -> tuple[Any, Any]:
+        """Calls each local role's function with a fresh link, under its mesh, and waits for its programs.
+
+        Returns both results, with None for a role that has no device here. If one function raises, the exchange
+        fails, which frees the other, and that exception is raised.
+        """
+        self.check()
+        programs = {
+            role: f for role, f in zip(ROLES, (attention, ffn), strict=True) if f and role in self.roles
+        }
+        results: dict[Role, Any] = {}
+        errors: list[BaseException] = []
+
+        def serve(role: Role) -> None:
+            try:
+                with jax.set_mesh(self._channel.meshes[role]):
+                    results[role] = programs[role](self.link(role))
+                    self._drain(role)
+                arrays = [leaf for leaf in jax.tree.leaves(results[role]) if isinstance(leaf, jax.Array)]
+                jax.block_until_ready([array for array in arrays if not array.is_deleted()])
+            except BaseException as error:
+                errors.append(error)
+                self._fail(error, role)
+
+        if len(programs) == 2 and not self._channel.same_mesh:
+            self._in_threads(serve)
+        else:
+            for role in programs:
+                serve(role)
+        if errors:
+            raise errors[0]
+        self.check()
+        return results.get("attention"), results.get("ffn")
+
+    def check(self) -> None:
+        """Raises the pending fault, if any. It reads host memory only, and waits for no program."""
+        self._require("check")
+        if self._monitor:
+            self._monitor.check()
+
+    def stats(self) -> list[RankStats]:
+        """The totals of this process's ranks. It waits for no program."""
+        self._require("stats")
+        settings, stats = self._channel.settings, []
+        for rank, native in self._windows.ranks.items():
+            role, index = settings.place(rank)
+            sequence, waited_ns, tokens = native.stats()
+            experts = range(index * settings.local_experts, settings.num_experts) if role == "ffn" else ()
+            waited, per_expert = [ns / 1e9 for ns in waited_ns], dict(zip(experts, tokens, strict=False))
+            stats.append(RankStats(role, index, sequence - _windows.FIRST_SEQUENCE, waited, per_expert))
+        return stats
+
+    def close(self) -> None:
+        """Waits for this process's queued programs, frees its windows, and raises any fault not yet raised."""
+        if self._channel.closed:
+            return
+        try:
+            for role in self.roles:
+                self._drain(role)
+        except BaseException as error:
+            self._fail(error)
+            raise
+        finally:
+            self._channel.closed = True
+            _open.discard(self)
+            fault = self._monitor.stop() if self._monitor else None
+            self._monitor = None
+            self._windows.disconnect()
+            self._windows.free()
+        if fault:
+            raise fault
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, Exception | KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code):
+            self._fail(error)
+        self.close()
+
+    def _require(self, name: str, role: Any = None) -> None:
+        if self._channel.closed:
+            raise ExchangeError(f"{name}: the exchange is closed")
+        if role is not None and role not in ROLES:
+            raise ValueError(f"{name}: role must be 'attention' or 'ffn', got {role!r}")
+        if role is not None and role not in self.roles:
+            raise ValueError(f"{name}: this process has no {role} device; exchange.roles is {self.roles}")
+
+    def _fail(self, error: BaseException, role: Role | None = None) -> None:
+        if self._monitor:
+            self._monitor.fail(error, self._first_rank[role or self.roles[0]])
+
+    def _order_words(self, role: Role) -> jax.Array:
+        mesh = self._channel.meshes[role]
+        sharding = NamedSharding(mesh, link_spec(mesh))
+        with jax.set_mesh(mesh):
+            return jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.zeros(1, np.uint32))
+
+    def _drain(self, role: Role) -> None:
+        """A device runs its programs in order, so this one ends after all that are queued, results or none."""
+        with jax.set_mesh(self._channel.meshes[role]):
+            jnp.invert(self._order_words(role)).block_until_ready()
+
+    def _in_threads(self, serve: Callable[[Role], None]) -> None:
+        threads = [
+            threading.Thread(target=serve, args=[role], name=f"afdep_jax {role}", daemon=True)
+            for role in ROLES
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+
+@atexit.register
+def close_all(error: BaseException | None = None) -> None:
+    """Closes what a program left open. Their faults have been logged."""
+    for exchange in list(_open):
+        with contextlib.suppress(ExchangeError):
+            exchange.__exit__(None, error or getattr(sys, "last_value", None), None)

@@ -1,0 +1,81 @@
+"""The link: a pytree that orders the calls and carries the exchanges in flight."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from afdep_jax._settings import Role, Settings
+
+
+@dataclasses.dataclass(eq=False)
+class Channel:
+    """What a link knows of its exchange. It compares by identity, so jit never mixes up two exchanges."""
+
+    number: int  # of the exchanges made in this process, so the same from run to run
+    settings: Settings
+    meshes: dict[Role, Mesh]
+    same_mesh: bool
+    closed: bool = False
+
+    def __repr__(self) -> str:
+        return f"exchange {self.number}"
+
+
+class Sent(NamedTuple):
+    """A dispatch that awaits its combine."""
+
+    tokens: int
+    # Of a global array: its rows before padding, and its sharding over explicit axes.
+    whole: tuple[int, PartitionSpec] | None = None
+
+
+class Received(NamedTuple):
+    """A receive that awaits its reply."""
+
+    tokens: int
+    rows: int
+    by_token: bool
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Link:
+    """One role's handle on an exchange, from `Exchange.link`. Every call takes it and returns the next one.
+
+    Its data dependence keeps the calls in order. The queue of exchanges in flight is part of its structure, so a
+    call out of order is an error while tracing.
+    """
+
+    _order: jax.Array  # one word a rank, whose value means nothing
+    _tickets: tuple[jax.Array, ...]  # for each of `_sent`
+    _plans: tuple[jax.Array, ...]  # for each of `_received`
+    _channel: Channel
+    _role: Role
+    _sent: tuple[Sent, ...] = ()
+    _received: tuple[Received, ...] = ()
+    _unreceived: int = 0  # of `_sent`, where one mesh has both roles
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """The link's entry in `shard_map`'s `in_specs` and `out_specs`."""
+        return link_spec(self._channel.meshes[self._role])
+
+    def __repr__(self) -> str:
+        role = "both roles" if self._channel.same_mesh else self._role
+        return f"Link({role}, {self._channel}, {len(self._sent) or len(self._received)} in flight)"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        # Closing changes the structure. So jit traces again, and the call says what is wrong.
+        state = "closed" if self._channel.closed else "open"
+        static = self._channel, self._role, self._sent, self._received, self._unreceived
+        return (self._order, self._tickets, self._plans), (state, *static)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
+        return cls(*arrays, *static[1:])
+
+
+def link_spec(mesh: Mesh) -> PartitionSpec:
+    return PartitionSpec(mesh.axis_names if len(mesh.axis_names) > 1 else mesh.axis_names[0])

@@ -1,0 +1,68 @@
+"""The JAX primitives behind the calls. Each lowers to one custom call."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from afdep_jax import _internals, _native
+from afdep_jax._link import Link
+from afdep_jax._settings import Role
+
+Result = tuple[tuple[int, ...], DTypeLike]
+
+
+def _abstract_eval(order: Any, *operands: Any, results: Sequence[Result], **attributes: Any) -> Any:
+    # Made from the link's type, so that results vary over the mesh as it does.
+    sharding = order.sharding.update(spec=PartitionSpec())
+    types = [order.update(shape=shape, dtype=dtype, sharding=sharding) for shape, dtype in results]
+    return [order, *types], {_internals.COMMUNICATION}
+
+
+def _define(name: str) -> Primitive:
+    def lower(ctx: Any, *operands: Any, results: Sequence[Result], **attributes: Any) -> Any:
+        return jax.ffi.ffi_lowering(_native.target(name), has_side_effect=True)(ctx, *operands, **attributes)
+
+    def no_gradient(*args: Any, **params: Any) -> NoReturn:
+        raise NotImplementedError(f"afdep_jax.{name} has no gradient: the exchange is for inference")
+
+    def no_batching(*args: Any, **params: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"afdep_jax.{name} cannot be vmapped: fold that axis into the tokens instead"
+        )
+
+    primitive = Primitive(f"afd_{name}")
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    _internals.keep_alive(primitive)
+    mlir.register_lowering(primitive, lower)
+    ad.primitive_jvps[primitive] = no_gradient
+    batching.primitive_batchers[primitive] = no_batching
+    return primitive
+
+
+_PRIMITIVES = {name: _define(name) for name in _native.cpu.handlers()}
+
+
+def call(
+    name: str,
+    link: Link,
+    role: Role,
+    operands: Sequence[Any],
+    results: Sequence[Result] = (),
+    **attributes: Any,
+) -> list[jax.Array]:
+    """The link's next order word, and then the results. ffi/handlers.h lists each call's buffers."""
+    return _PRIMITIVES[name].bind(
+        link._order,
+        *operands,
+        results=tuple((shape, np.dtype(dtype)) for shape, dtype in results),
+        exchange=link._channel.number,
+        ffn=role == "ffn",
+        **attributes,
+    )
