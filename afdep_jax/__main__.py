@@ -1,5 +1,6 @@
 """`python -m afdep_jax` says what is installed and what can run."""
 
+import os
 import platform
 
 import jax
@@ -21,7 +22,7 @@ def main() -> None:
     print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in devices))
     reason = _native.why_no_cuda()
     if reason is None and devices[0].platform != "gpu":
-        reason = f"JAX is not using the GPU (JAX_PLATFORMS is {jax.config.jax_platforms!r})"
+        reason = f"JAX is not using the GPU (JAX_PLATFORMS is {os.environ.get('JAX_PLATFORMS')!r})"
     print("CUDA: available" if reason is None else f"CUDA: unavailable. {reason}")
 
 

@@ -73,9 +73,7 @@ def dispatch(
     _check_depth("dispatch", len(link._sent), settings, "combine")
     tokens = len(arrays[0])
     if tokens > settings.capacity:
-        raise ValueError(
-            f"dispatch: x must have at most capacity={settings.capacity} tokens a rank, got {tokens}"
-        )
+        raise ValueError(f"dispatch: x must have at most capacity={settings.capacity} tokens a rank, got {tokens}")
 
     tag_operands, tag_attributes = _checks.tag_arguments("dispatch", tag)
     order, ticket = call(
@@ -125,9 +123,7 @@ def receive(
     settings = link._channel.settings
     _check_depth("receive", len(link._received), settings, "reply")
     if link._channel.same_mesh and not link._unreceived:
-        raise ValueError(
-            "receive would wait for ever: on one mesh, a dispatch on the same link must come first"
-        )
+        raise ValueError("receive would wait for ever: on one mesh, a dispatch on the same link must come first")
     received = _batch_size(settings, tokens, layout, align, rows)
     tokens, rows, by_token = received
 
@@ -161,10 +157,10 @@ def receive(
         _received=(*link._received, received),
         _unreceived=link._unreceived - link._channel.same_mesh,
     )
-    scales = scales if settings.fp8 else None
+    batch = Batch(x, sent_tag, scales if settings.fp8 else None)
     if by_token:
-        return link, Batch(x, sent_tag, scales, expert_ids=expert_ids, weights=weights, count=counts)
-    return link, Batch(x, sent_tag, scales, group_sizes=group_sizes, counts=counts)
+        return link, dataclasses.replace(batch, expert_ids=expert_ids, weights=weights, count=counts)
+    return link, dataclasses.replace(batch, group_sizes=group_sizes, counts=counts)
 
 
 def reply(link: Link, y: ArrayLike) -> Link:
@@ -180,9 +176,7 @@ def reply(link: Link, y: ArrayLike) -> Link:
         raise ValueError("reply has nothing to answer: it needs the link that receive returned")
     settings, received = link._channel.settings, link._received[0]
     y = _checks.array("reply", "y", y, (received.rows, settings.hidden), settings.dtype)
-    (order,) = call(
-        "reply", link, "ffn", [link._plans[0], y], tokens=received.tokens, by_token=received.by_token
-    )
+    (order,) = call("reply", link, "ffn", [link._plans[0], y], tokens=received.tokens, by_token=received.by_token)
     return dataclasses.replace(link, _order=order, _plans=link._plans[1:], _received=link._received[1:])
 
 
@@ -235,12 +229,8 @@ def _check_depth(name: str, in_flight: int, settings: Settings, finisher: str) -
         )
 
 
-def _dispatch_arrays(
-    settings: Settings, x: Any, expert_ids: Any, weights: Any, scales: Any
-) -> list[jax.Array]:
-    x = _checks.array(
-        "dispatch", "x", x, (None, settings.hidden), *dict.fromkeys([settings.dtype, settings.payload])
-    )
+def _dispatch_arrays(settings: Settings, x: Any, expert_ids: Any, weights: Any, scales: Any) -> list[jax.Array]:
+    x = _checks.array("dispatch", "x", x, (None, settings.hidden), *dict.fromkeys([settings.dtype, settings.payload]))
     slots = len(x), settings.top_k
     expert_ids = _checks.array("dispatch", "expert_ids", expert_ids, slots, jnp.integer)
     if jnp.iinfo(expert_ids.dtype).bits < 8:  # XLA packs these
@@ -252,31 +242,21 @@ def _dispatch_arrays(
             raise ValueError(f"dispatch: scales go with FP8 x only, but x has dtype {x.dtype}")
         return arrays
     if scales is None:
-        raise ValueError(
-            f"dispatch: FP8 x needs scales. Or give x in {settings.dtype}, and dispatch quantizes it"
-        )
+        raise ValueError(f"dispatch: FP8 x needs scales. Or give x in {settings.dtype}, and dispatch quantizes it")
     return [
         *arrays,
         _checks.array("dispatch", "scales", scales, (len(x), settings.scale_columns), jnp.float32),
     ]
 
 
-def _batch_size(
-    settings: Settings, tokens: int | None, layout: str, align: int, rows: int | None
-) -> Received:
+def _batch_size(settings: Settings, tokens: int | None, layout: str, align: int, rows: int | None) -> Received:
     if layout not in ("expert", "token"):
         raise ValueError(f"receive: layout must be 'expert' or 'token', got {layout!r}")
-    tokens = whole_number(
-        "receive: tokens", settings.capacity if tokens is None else tokens, 0, settings.capacity
-    )
+    tokens = whole_number("receive: tokens", settings.capacity if tokens is None else tokens, 0, settings.capacity)
     align = whole_number("receive: align", align, 1, INT32_MAX)
     if layout == "token" and align != 1:
         raise ValueError(f"receive: align is for the expert layout, got align={align} with layout='token'")
-    live = (
-        settings.attention
-        * tokens
-        * (1 if layout == "token" else min(settings.top_k, settings.local_experts))
-    )
+    live = settings.attention * tokens * (1 if layout == "token" else min(settings.top_k, settings.local_experts))
     # Each group that has a row may need align - 1 more, and the sum is a multiple of align.
     worst = (live + min(live, settings.local_experts) * (align - 1)) // align * align
     if worst > INT32_MAX:

@@ -88,9 +88,7 @@ class Exchange:
                 num_sms=num_sms,
             )
         self._channel = Channel(number, settings, {"attention": attention_mesh, "ffn": ffn_mesh}, same_mesh)
-        self._windows = _windows.Windows(
-            number, settings, [*attention_mesh.devices.flat, *ffn_mesh.devices.flat]
-        )
+        self._windows = _windows.Windows(number, settings, [*attention_mesh.devices.flat, *ffn_mesh.devices.flat])
         self._first_rank = {settings.place(rank)[0]: rank for rank in reversed(self._windows.ranks)}
         self._monitor = Monitor(self._windows) if self._windows.ranks else None
         _open.add(self)
@@ -118,9 +116,7 @@ class Exchange:
     def link(self, role: Role) -> Link:
         """A link with nothing in flight. Where one mesh has both roles, either role's link serves all four calls."""
         self._require("link", role)
-        return Link(
-            self._order_words(role), (), (), self._channel, "attention" if self._channel.same_mesh else role
-        )
+        return Link(self._order_words(role), (), (), self._channel, "attention" if self._channel.same_mesh else role)
 
     def run(self, *, attention: Program | None = None, ffn: Program | None = None) -> tuple[Any, Any]:
         """Calls each local role's function with a fresh link, under its mesh, and waits for its programs.
@@ -129,9 +125,7 @@ class Exchange:
         fails, which frees the other, and that exception is raised.
         """
         self.check()
-        programs = {
-            role: f for role, f in zip(ROLES, (attention, ffn), strict=True) if f and role in self.roles
-        }
+        programs = {role: f for role, f in zip(ROLES, (attention, ffn), strict=True) if f and role in self.roles}
         results: dict[Role, Any] = {}
         errors: list[BaseException] = []
 
@@ -197,9 +191,7 @@ class Exchange:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, Exception | KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code):
             self._fail(error)
         self.close()
@@ -228,10 +220,7 @@ class Exchange:
             jnp.invert(self._order_words(role)).block_until_ready()
 
     def _in_threads(self, serve: Callable[[Role], None]) -> None:
-        threads = [
-            threading.Thread(target=serve, args=[role], name=f"afdep_jax {role}", daemon=True)
-            for role in ROLES
-        ]
+        threads = [threading.Thread(target=serve, args=[role], name=f"afdep_jax {role}", daemon=True) for role in ROLES]
         try:
             for thread in threads:
                 thread.start()

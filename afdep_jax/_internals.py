@@ -50,7 +50,8 @@ def process_count() -> int:
 
 def new_cpu_devices(count: int) -> list[jax.Device]:
     """The devices of a new CPU client."""
-    return xla_client.make_cpu_client(num_devices=count).devices()
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
 
 
 def pin_gloo_to_loopback() -> None:

@@ -116,7 +116,7 @@ class Monitor:
         )
         seen, expected = fault.seen, fault.expected
         return culprit, {
-            _Kind.too_many_tokens: f"{who} sent {seen} tokens in {when}, but {witness} called receive(tokens={expected})",
+            _Kind.too_many_tokens: f"{who} sent {seen} tokens in {when}, but {witness} has receive(tokens={expected})",
             _Kind.too_many_rows: f"{who} needed {seen} rows in {when}, but called receive(rows={expected})",
             _Kind.tags_differ: f"{who} sent tag {seen} in {when}, but attention rank 0 sent tag {expected}",
             _Kind.wrong_tag: f"{who} sent tag {seen} in {when}, but {witness} called receive(tag={expected})",

@@ -32,9 +32,7 @@ def _define(name: str) -> Primitive:
         raise NotImplementedError(f"afdep_jax.{name} has no gradient: the exchange is for inference")
 
     def no_batching(*args: Any, **params: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"afdep_jax.{name} cannot be vmapped: fold that axis into the tokens instead"
-        )
+        raise NotImplementedError(f"afdep_jax.{name} cannot be vmapped: fold that axis into the tokens instead")
 
     primitive = Primitive(f"afd_{name}")
     primitive.multiple_results = True

@@ -60,9 +60,7 @@ class Settings:
             raise ValueError(f"payload must be {FP8.name} or dtype ({dtype}), got {payload}")
         timeout, num_sms = given["timeout"], given["num_sms"]
         if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) <= MAX_TIMEOUT:
-            raise ValueError(
-                f"timeout must be more than 0 and at most {MAX_TIMEOUT} seconds, got {timeout!r}"
-            )
+            raise ValueError(f"timeout must be more than 0 and at most {MAX_TIMEOUT} seconds, got {timeout!r}")
         self = cls(
             attention=whole_number("the number of attention ranks", given["attention"], 1, cpu.MAX_RANKS),
             ffn=whole_number("the number of FFN ranks", given["ffn"], 1, cpu.MAX_RANKS),

@@ -51,9 +51,7 @@ def _signed(ids: jax.Array) -> jax.Array:
 
 def _reshard(array: jax.Array, mesh: Mesh, *spec: Any) -> jax.Array:
     """Explicit axes must be told. Auto axes find their own way."""
-    explicit = [
-        name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit
-    ]
+    explicit = [name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit]
     if not explicit:
         return array
     parts = [tuple(name for name in jax.tree.leaves(part) if name in explicit) or None for part in spec]

@@ -32,9 +32,7 @@ class Windows:
         self.ranks: dict[int, Any] = {}
         self.board: Any = None
         self._number, self._devices = number, devices
-        self._local = [
-            rank for rank, device in enumerate(devices) if device.process_index == _internals.process_id()
-        ]
+        self._local = [rank for rank, device in enumerate(devices) if device.process_index == _internals.process_id()]
         self._processes = sorted({device.process_index for device in devices})
         try:
             self._open()
@@ -50,7 +48,7 @@ class Windows:
             self.board.close(rank)
 
     def free(self) -> None:
-        """CUDA forbids freeing a window that a peer has mapped. One that a slow peer holds goes with a later exchange."""
+        """CUDA forbids freeing a window that a peer has mapped. If a peer is slow, a later exchange frees it."""
         deadline = time.monotonic() + LINGER_SECONDS
         while self._in_use() and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -83,16 +81,12 @@ class Windows:
         _free_unused()
         board_path = hellos[self._processes[0]]["board"]
         posts = self._together("windows", lambda: self._allocate(board_path))
-        handles = [
-            bytes.fromhex(posts[device.process_index][str(rank)]) for rank, device in enumerate(self._devices)
-        ]
+        handles = [bytes.fromhex(posts[device.process_index][str(rank)]) for rank, device in enumerate(self._devices)]
         self._together("mapped", lambda: [native.connect(handles) for native in self.ranks.values()])
 
     def _introduce(self) -> dict[str, Any]:
         self._backend = _native.backend(self._devices[0].platform)
-        self.bytes = {
-            role: self._backend.window_bytes(self.settings.native(), role == "ffn") for role in ROLES
-        }
+        self.bytes = {role: self._backend.window_bytes(self.settings.native(), role == "ffn") for role in ROLES}
         gpus = []
         if self._devices[0].platform == "cpu":
             self._check_host_memory()
@@ -119,9 +113,7 @@ class Windows:
         needed = self.settings.attention * self.bytes["attention"] + self.settings.ffn * self.bytes["ffn"]
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if needed > memory:
-            raise ValueError(
-                f"the windows need {needed} bytes, and this host has {memory}: lower capacity or depth"
-            )
+            raise ValueError(f"the windows need {needed} bytes, and this host has {memory}: lower capacity or depth")
 
     def _choose_sms(self, gpus: list[list[Any]]) -> None:
         sharers = collections.Counter(uuid for uuid, _, _ in gpus)
@@ -142,10 +134,11 @@ class Windows:
             return {}
         self.board = self.board or _native.cpu.Board(board_path)
         for rank in self._local:
+            device = self._devices[rank]
             options = _native.cpu.RankOptions(
                 self.settings.native(),
                 rank,
-                self._devices[rank].local_hardware_id,
+                device.id if device.platform == "cpu" else device.local_hardware_id,  # as XLA tells its handlers
                 self.num_sms or 1,
                 self.settings.timeout,
                 FIRST_SEQUENCE,

@@ -84,9 +84,7 @@ class Job:
                 )
             elif status:
                 self.failures.setdefault(rank, (status, f"exit status {status}"))
-        return any(
-            p.returncode is None and rank not in self.failures for rank, p in enumerate(self.processes)
-        )
+        return any(p.returncode is None and rank not in self.failures for rank, p in enumerate(self.processes))
 
     def wait(self, grace: float) -> int:
         while self.running() and not self.failures and not self.signal:
@@ -99,9 +97,7 @@ class Job:
         if not self.failures:
             return 0
         # A PeerError only says that another rank failed first.
-        rank, (status, cause) = min(
-            self.failures.items(), key=lambda item: item[1][1].startswith("PeerError")
-        )
+        rank, (status, cause) = min(self.failures.items(), key=lambda item: item[1][1].startswith("PeerError"))
         print(f"afdep_jax.launch: rank {rank} failed: {cause}", file=sys.stderr)
         return status
 
@@ -114,7 +110,9 @@ class Job:
 def main() -> int:
     arguments = parse_arguments()
     gpus = len(visible_gpus())
-    environment = {**os.environ, "no_grpc_proxy": "127.0.0.1"}
+    environment = dict(os.environ)
+    if environment.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:  # gRPC would use them for loopback too
+        environment["no_grpc_proxy"] = "127.0.0.1"
     with contextlib.ExitStack() as stack:
         job = Job(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="afdep_jax-"))))
         for number in STOP_SIGNALS:

@@ -50,8 +50,6 @@ def daemon(folder: Path, environment: dict[str, str]) -> Iterator[dict[str, str]
         yield {name: value for name, value in environment.items() if name != "CUDA_VISIBLE_DEVICES"}
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(
-                [CONTROL], input=b"quit\n", env=environment, capture_output=True, timeout=PATIENCE_SECONDS
-            )
+            subprocess.run([CONTROL], input=b"quit\n", env=environment, capture_output=True, timeout=PATIENCE_SECONDS)
             process.wait(PATIENCE_SECONDS)
         _children.stop([process])

@@ -11,7 +11,7 @@ namespace afd {
 struct RankOptions {
   Shape shape;
   int rank;
-  int device;  // XLA's ordinal, which is CUDA's too
+  int device;  // XLA's ordinal: on a GPU, CUDA's too
   int num_sms;
   double timeout_seconds;
   uint64_t first_sequence;
