@@ -24,9 +24,7 @@ def rank_bytes(options: Options, tokens: int) -> list[int]:
     return [int(n) for n in (attention + ffn if options.same_mesh else np.concatenate([attention, ffn]))]
 
 
-def figures(
-    options: Options, tokens: int, median_us: float, copy_rate: Mapping[str, float] | None
-) -> dict[str, Any]:
+def figures(options: Options, tokens: int, median_us: float, copy_rate: Mapping[str, float] | None) -> dict[str, Any]:
     """A cell's bytes, the rate at which it moved them, and its floor if the copy rate was measured."""
     moved, floor_us = rank_bytes(options, tokens), None
     if copy_rate:  # The ranks together go no faster than the joint rate, and none faster than it does alone.

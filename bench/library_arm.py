@@ -40,13 +40,12 @@ def meshes(options: Options) -> tuple[Mesh, Mesh]:
     return mesh, mesh
 
 
-def _trip(
-    options: Options, roles: Any, tokens: int, link: Any, inputs: Any, serve: Serve
-) -> tuple[Any, Any, Any]:
+def _trip(options: Options, roles: Any, tokens: int, link: Any, inputs: Any, serve: Serve) -> tuple[Any, Any, Any]:
     # Barriers stand outside each phase's send and wait, so every rank reaches every one of them.
     enter = _probes.barrier if options.kind == "masked" else lambda link: link
     leave = _probes.barrier if options.kind != "afd" else lambda link: link
-    y = rows = None
+    y: Any = None
+    rows: Any = None
     link = enter(link)
     if "attention" in roles:
         link = afd.dispatch(link, *inputs)
@@ -97,9 +96,7 @@ def connect(options: Options, tokens: int) -> Iterator[tuple[Rank, dict[str, Any
 
 def copy_rate(rank: Rank) -> dict[str, float]:
     """GB/s, read plus written, of a plain copy on a rank's own SMs: one rank alone, and all ranks at once."""
-    size = (
-        32 if jax.default_backend() == "cpu" else 128
-    ) << 20  # Source and copy together outgrow the cache.
+    size = (32 if jax.default_backend() == "cpu" else 128) << 20  # Source and copy together outgrow the cache.
     x = rank.put(np.ones((size // 4096, 1024), np.float32))
 
     def copies(link: Any, x: jax.Array) -> tuple[Any, jax.Array]:
@@ -107,24 +104,20 @@ def copy_rate(rank: Rank) -> dict[str, float]:
             link, x = _probes.copy(link, x)
         return link, x
 
-    copy, barrier = rank.jit(copies, donate=(0, 1)), rank.jit(_probes.barrier, donate=(0,))
+    copy = rank.jit(copies, donate=(0, 1))
 
-    def alone() -> Any:
+    def call() -> Any:
         nonlocal x
         rank.link, x = copy(rank.link, x)
         return x
 
-    def together() -> Any:
-        alone()
-        rank.link = barrier(rank.link)
-        return rank.link
-
-    def rate(call: Any) -> float:
+    def rate() -> float:
         calls = 1 if jax.default_backend() == "cpu" else 4
-        time_calls(call, 2)
-        seconds = statistics.median(time_calls(call, calls) for _ in range(3))
+        # The ranks start and finish a little apart, so only the middle blocks have them all at work.
+        seconds = statistics.median([time_calls(call, calls) for _ in range(5)][1:-1])
         return 2 * size * COPIES_A_CALL * calls / seconds / 1e9
 
-    joint = rank.gather(rate(together))
-    solo = rank.gather(rate(alone) if jax.process_index() == 0 else None)[0]
+    rank.gather(time_calls(call, 2))  # Every rank has compiled.
+    joint = rank.gather(rate())
+    solo = rank.gather(rate() if jax.process_index() == 0 else None)[0]
     return {"solo_gb_s": solo, "joint_gb_s": len(joint) * min(joint)}

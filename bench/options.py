@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 LIBRARY_KINDS = ("afd", "masked", "afd_allrank")
 KINDS = (*LIBRARY_KINDS, "xla", "xla_local")
@@ -26,7 +26,9 @@ class Options:
 
     kind: str = _option("afd", "which implementation runs", choices=KINDS)
     payload: str = _option("bf16", "how tokens travel; replies are bfloat16", choices=("bf16", "fp8"))
-    layout: str = _option("expert", "the layout of the received batch", choices=("expert", "token"))
+    layout: Literal["expert", "token"] = _option(
+        "expert", "the layout of the received batch", choices=("expert", "token")
+    )
     routing: str = _option("random", "skew sends all to FFN rank 0", choices=("random", "strided", "skew"))
     routing_seed: int = _option(0, "seed of the random routes", least=0)
     hidden: int = _option(2048, "columns of a token")
@@ -103,9 +105,10 @@ def _check_shape(options: Options, tokens: int, bound: int) -> None:
         raise UsageError(f"--top-k must be at most 32 and at most --experts, got {options.top_k}")
     if options.routing == "skew" and options.top_k > options.local_experts:
         raise UsageError(
-            f"--routing skew needs --top-k ({options.top_k}) experts on FFN rank 0, "
-            f"which holds {options.local_experts}"
+            f"--routing skew needs --top-k ({options.top_k}) experts on FFN rank 0, which holds {options.local_experts}"
         )
+    if options.same_mesh and options.kind in ("masked", "afd_allrank"):
+        raise UsageError("its barrier needs disjoint meshes, so it cannot run with --same-mesh")
     if tokens > bound:
         raise UsageError(f"--receive-tokens must be at least the largest T ({tokens}), got {bound}")
     if options.capacity and bound > options.capacity:
@@ -134,9 +137,7 @@ def comma_list(item: Callable[[str], Any]) -> type[argparse.Action]:
 
 def add_tokens(parser: argparse.ArgumentParser, default: list[int] | None, shown: str) -> None:
     text = f"tokens on each attention rank (default: {shown})"
-    parser.add_argument(
-        "--tokens", nargs="+", action=comma_list(positive), default=default, metavar="T", help=text
-    )
+    parser.add_argument("--tokens", nargs="+", action=comma_list(positive), default=default, metavar="T", help=text)
 
 
 def _writable_json(text: str) -> Path:

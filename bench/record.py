@@ -96,9 +96,7 @@ def add(record: Record, name: str, run: Run) -> None:
             errors += [f"T={tokens}: {error}" for error in cell["errors"]]
             continue
         medians[str(tokens)] = cell["median_us"]
-        cells[str(tokens)] = {
-            key: cell[key] for key in ("blocks_us", "round_trips", "iterations", "xla_kernels")
-        }
+        cells[str(tokens)] = {key: cell[key] for key in ("blocks_us", "round_trips", "iterations", "xla_kernels")}
     process["median_us"][name], process["cells"][name] = medians, cells
     process["native_source_sha256"][name] = run.setup.get("native_source_sha256")
     if errors:

@@ -23,11 +23,7 @@ def number(value: float | None, form: str = ".1f") -> str:
 
 
 def ranks(options: Options) -> str:
-    return (
-        f"same mesh of {options.ranks}"
-        if options.same_mesh
-        else f"{options.attention_ranks}A{options.ffn_ranks}F"
-    )
+    return f"same mesh of {options.ranks}" if options.same_mesh else f"{options.attention_ranks}A{options.ffn_ranks}F"
 
 
 def shape(options: Options) -> str:

@@ -57,9 +57,7 @@ def _environment(options: Options, checkout: Path | None) -> dict[str, str]:
     elif options.round_trips in (1, 2):
         flags += ["--xla_gpu_graph_min_graph_size=1"]  # By default so short a program is not captured.
     platform = {} if visible_gpus() else {"JAX_PLATFORMS": "cpu"}
-    return (
-        os.environ | platform | {"PYTHONPATH": os.pathsep.join(paths), "XLA_FLAGS": " ".join(flags).strip()}
-    )
+    return os.environ | platform | {"PYTHONPATH": os.pathsep.join(paths), "XLA_FLAGS": " ".join(flags).strip()}
 
 
 def _command(options: Options, checkout: Path | None) -> list[str]:
@@ -130,9 +128,7 @@ def run(
         if not result.error and len(result.cells) < len(cells):
             result.error = f"it ended after {len(result.cells)} of {len(cells)} cells"
         if result.error:
-            result.error = "\n".join(
-                [result.error, *log.read_text(errors="replace").splitlines()[-LOG_LINES:]]
-            )
+            result.error = "\n".join([result.error, *log.read_text(errors="replace").splitlines()[-LOG_LINES:]])
 
     loaded = result.setup.get("library_path")
     if checkout and loaded and not Path(loaded).is_relative_to(checkout):
