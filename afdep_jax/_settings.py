@@ -15,7 +15,6 @@ Role = Literal["attention", "ffn"]
 ROLES: tuple[Role, Role] = ("attention", "ffn")
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 INT32_MAX = 2**31 - 1
-MAX_DEPTH = 64
 MAX_TIMEOUT = 30 * 24 * 3600  # kernels keep time in 32 bits of milliseconds
 
 
@@ -70,7 +69,7 @@ class Settings:
             capacity=whole_number("capacity", given["capacity"], 1, INT32_MAX),
             dtype=jnp.dtype(dtype),
             payload=jnp.dtype(payload),
-            depth=whole_number("depth", given["depth"], 1, MAX_DEPTH),
+            depth=whole_number("depth", given["depth"], 1, cpu.MAX_DEPTH),
             timeout=float(timeout),
             num_sms=None if num_sms is None else whole_number("num_sms", num_sms, 1, cpu.MAX_SMS),
         )

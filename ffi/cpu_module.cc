@@ -26,6 +26,7 @@ void bind_shapes(nb::module_& m) {
   m.attr("MAX_TOP_K") = kMaxTopK;
   m.attr("MAX_EXPERTS") = kMaxExperts;
   m.attr("MAX_HIDDEN") = kMaxHidden;
+  m.attr("MAX_DEPTH") = kMaxDepth;
   m.attr("MAX_SMS") = kMaxBlocks;
   m.attr("SCALE_COLUMNS") = kScaleColumns;
   nb::enum_<Dtype>(m, "Dtype")

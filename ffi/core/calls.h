@@ -45,7 +45,7 @@ struct Plan {
 
   List* lists;
   Visit* visits;
-  Term* terms;    // `width` for each visit
+  Term* terms;    // `width` for each visit; on a GPU, those with a row come first
   int32_t width;  // top_k, or 1 in the token layout
 
   static Plan at(void* memory, const Shape& shape, int tokens, bool by_token) {

@@ -8,8 +8,7 @@ namespace afd {
 
 // What changes from call to call. It lives beside the kernels, because a replayed graph runs no host code.
 struct Control {
-  uint32_t generation;  // differs from the endpoint's once that has closed
-  uint32_t failed;
+  uint32_t gate;  // the endpoint's generation, until the exchange fails or closes
   uint32_t route_claim;
   // One copy for each block, which reads and advances its own with no atomic and no grid-wide wait.
   Cursor started[kMaxBlocks];   // by dispatch or receive
@@ -18,23 +17,27 @@ struct Control {
   uint64_t waited_ns[kMaxRanks];
   uint64_t expert_tokens[kMaxExperts];
 
-  void start_at(uint64_t sequence) {
+  void open(uint32_t generation, uint64_t sequence) {
+    gate = generation;
     for (int b = 0; b < kMaxBlocks; ++b) started[b] = finished[b] = {sequence, 0, 0};
   }
 };
 
-// Peers are the ranks of the other role, numbered from 0.
+// Peers are the ranks of the other role, numbered from 0. What a sender needs comes first, since on a GPU each line
+// of a kernel's parameters is a cache miss.
 struct Endpoint {
   Control* control;
-  uint32_t generation;
-  int32_t rank, peers, first_peer, local_experts;
-  int32_t blocks;  // the most that a kernel may use
+  uint32_t generation;  // never 0
+  int32_t peers, local_experts;
   Shape shape;
+  Layout out;
+  char* mailboxes[kMaxRanks];  // this rank's, in each peer's window
   char* window;
-  Layout in, out;
+  Layout in;
+  int32_t rank, first_peer;
+  int32_t blocks;  // the most that a kernel may use
   Board* board;
   uint64_t timeout_ms;
-  char* mailboxes[kMaxRanks];  // this rank's, in each peer's window
 
   static Endpoint of(const Shape& shape, int rank, double timeout_seconds, bool has_small_path) {
     const bool ffn = shape.is_ffn(rank);
@@ -43,7 +46,7 @@ struct Endpoint {
     e.peers = ffn ? shape.attention : shape.ffn;
     e.first_peer = ffn ? 0 : shape.attention;
     e.local_experts = shape.local_experts();
-    e.blocks = 1;
+    e.generation = e.blocks = 1;
     e.shape = shape;
     e.in = Layout::towards(ffn, shape, has_small_path);
     e.out = Layout::towards(!ffn, shape, has_small_path);
@@ -58,7 +61,8 @@ struct Endpoint {
     for (int p = 0; p < peers; ++p) mailboxes[p] = windows[first_peer + p] + out.mailbox_at(index);
   }
 
-  AFD_INLINE Box inbox(int peer, Cursor cursor) const { return in.box(window + in.mailbox_at(peer), cursor); }
+  AFD_INLINE char* mailbox_of(int peer) const { return window + in.mailbox_at(peer); }
+  AFD_INLINE Box inbox(int peer, Cursor cursor) const { return in.box(mailbox_of(peer), cursor); }
   AFD_INLINE Box outbox(int peer, Cursor cursor) const { return out.box(mailboxes[peer], cursor); }
 };
 

@@ -19,40 +19,40 @@ struct alignas(kLine) WindowHead {
   alignas(kLine) int64_t barriers[2 * kMaxRanks];
 };
 
-// What one sender writes to one receiver in one exchange. Token t always goes to place t.
+// What one sender writes to one receiver in one exchange, beside the rows. Token t always goes to place t.
 struct Box {
   Header* header;
   uint32_t* experts;  // [tokens, top_k] route words; towards FFN ranks only
   uint32_t* weights;  // [tokens, top_k]
-  uint64_t* flags;    // [tokens], for `rows`
-  char* rows;
-  char* small_rows;
+  uint64_t* flags;    // [tokens], for large rows
 };
 
-// The layout of a mailbox: all the boxes of one sender.
+// The layout of a mailbox: all the boxes of one sender. It has a ring each of headers, small rows, routes, and
+// large rows with their flags.
 struct Layout {
+  static constexpr uint32_t kSmallAt = round_up((kMaxDepth + 1) * sizeof(Header), kLine);
+
   int32_t row_bytes;     // of a row's payload
   int32_t scales;        // FP8 scales that follow it
   int32_t stride;        // from row to row
   int32_t small_tokens;  // the most that a small exchange has, or 0 where there are none
-  size_t routes_at, route_bytes, slots_at, small_at, rows_at, slot_bytes, mailbox_bytes;
+  size_t routes_at, route_bytes, large_at, flag_bytes, large_bytes, mailbox_bytes;
 
   static Layout towards(bool ffn, const Shape& shape, bool has_small_path) {
     Layout l{};
-    const size_t capacity = shape.capacity, route_slots = shape.depth + 1;
+    const size_t capacity = shape.capacity, depth = shape.depth;
     const bool fp8 = ffn && shape.fp8;
     l.row_bytes = fp8 ? shape.hidden : shape.row_bytes();
     l.scales = fp8 ? ceil_div(shape.hidden, kScaleColumns) : 0;
     l.stride = round_up<int>(l.scales_at() + 4 * l.scales, kLine);
     // From the row in `dtype`, so that both directions choose alike.
     if (has_small_path) l.small_tokens = std::min({shape.capacity, kSmallTokens, kSmallBytes / shape.row_bytes()});
-    l.routes_at = round_up(route_slots * sizeof(Header), kLine);
+    l.routes_at = kSmallAt + depth * l.small_tokens * l.stride;
     l.route_bytes = ffn ? round_up(capacity * shape.top_k * 4, kLine) : 0;
-    l.slots_at = l.routes_at + route_slots * 2 * l.route_bytes;
-    l.small_at = round_up(capacity * 8, kLine);
-    l.rows_at = l.small_at + size_t(l.small_tokens) * l.stride;
-    l.slot_bytes = l.rows_at + (l.is_small(shape.capacity) ? 0 : capacity * l.stride);
-    l.mailbox_bytes = l.slots_at + shape.depth * l.slot_bytes;
+    l.large_at = l.routes_at + (depth + 1) * 2 * l.route_bytes;
+    l.flag_bytes = round_up(capacity * 8, kLine);
+    l.large_bytes = l.is_small(shape.capacity) ? 0 : l.flag_bytes + capacity * l.stride;
+    l.mailbox_bytes = l.large_at + depth * l.large_bytes;
     return l;
   }
 
@@ -63,16 +63,14 @@ struct Layout {
 
   AFD_INLINE Box box(char* mailbox, Cursor cursor) const {
     char* routes = mailbox + routes_at + cursor.route_slot * 2 * route_bytes;
-    char* slot = mailbox + slots_at + cursor.row_slot * slot_bytes;
-    return {reinterpret_cast<Header*>(mailbox) + cursor.route_slot,
-            reinterpret_cast<uint32_t*>(routes),
-            reinterpret_cast<uint32_t*>(routes + route_bytes),
-            reinterpret_cast<uint64_t*>(slot),
-            slot + rows_at,
-            slot + small_at};
+    char* large = mailbox + large_at + cursor.row_slot * large_bytes;
+    return {reinterpret_cast<Header*>(mailbox) + cursor.route_slot, reinterpret_cast<uint32_t*>(routes),
+            reinterpret_cast<uint32_t*>(routes + route_bytes), reinterpret_cast<uint64_t*>(large)};
   }
-  AFD_INLINE char* row(const Box& box, int token, bool small = false) const {
-    return (small ? box.small_rows : box.rows) + int64_t{token} * stride;
+  // From the start of the mailbox.
+  AFD_INLINE size_t row_at(Cursor cursor, uint32_t token, bool small = false) const {
+    if (small) return kSmallAt + (cursor.row_slot * small_tokens + token) * stride;
+    return large_at + cursor.row_slot * large_bytes + flag_bytes + size_t{token} * static_cast<uint32_t>(stride);
   }
 };
 

@@ -7,8 +7,10 @@
 #ifdef __CUDACC__
 #include <cuda/atomic>
 #define AFD_INLINE __host__ __device__ __forceinline__
+#define AFD_COLD __host__ __device__ __noinline__ inline  // kept out of the way of the instructions that matter
 #else
 #define AFD_INLINE inline __attribute__((always_inline))
+#define AFD_COLD inline
 #endif
 
 namespace afd {

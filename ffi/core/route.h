@@ -36,18 +36,16 @@ AFD_INLINE bool valid_slot(const Ids& ids, int64_t id, bool repeated, int num_ex
 using RankSet = uint64_t;
 constexpr RankSet kInvalidRoute = ~RankSet{0};
 
-// A slot as one FFN rank sees it: its local expert, and whether it is the token's first slot there.
-constexpr uint32_t kElsewhere = 0xffff;
-constexpr uint32_t kFirstSlot = 0x10000;
-
-AFD_INLINE uint32_t route_word(int local_expert, bool first) { return local_expert | (first ? kFirstSlot : 0); }
-
-// The local expert, or -1.
+// A slot as one FFN rank sees it: its local expert or -1, and its place once the token's slots at that rank have
+// been moved to the front, in order.
+AFD_INLINE constexpr uint32_t route_word(int local_expert, int place) { return (local_expert & 0xffff) | place << 16; }
 AFD_INLINE int expert_of(uint32_t word) { return static_cast<int16_t>(word); }
+AFD_INLINE int place_of(uint32_t word) { return word >> 16; }
 
-// The group in which a slot gets a batch row, or -1. The token layout has one group, and one row a token.
+// The group in which a slot gets a batch row, or a negative number. The token layout has one group, in which a
+// token's first slot gets the row.
 AFD_INLINE int group_of(uint32_t word, bool by_token) {
-  return by_token ? (word >> 16 == 1 ? 0 : -1) : expert_of(word);
+  return by_token ? (word < kMaxExperts ? 0 : -1) : expert_of(word);
 }
 
 }  // namespace afd

@@ -9,6 +9,7 @@ constexpr int kMaxRanks = 64;  // of one role, so a set of ranks is one 64-bit m
 constexpr int kMaxTopK = 32;   // one lane of a warp for each slot
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxHidden = 32768;
+constexpr int kMaxDepth = 64;
 constexpr int kMaxBlocks = 256;
 constexpr int kScaleColumns = 128;  // columns that share an FP8 scale
 

@@ -15,14 +15,14 @@ RankSet send_route(const Endpoint& e, const DispatchArgs& args, Cursor cursor, c
   const int top_k = e.shape.top_k;
   const int64_t first = int64_t{token} * top_k;
   for (int f = 0; f < e.peers; ++f) {
-    std::fill_n(boxes[f].experts + first, top_k, kElsewhere);
+    std::fill_n(boxes[f].experts + first, top_k, route_word(-1, 0));
     std::copy_n(args.weights + first, top_k, boxes[f].weights + first);
   }
   int64_t ids[kMaxTopK];
   for (int k = 0; k < top_k; ++k) {
     ids[k] = args.ids[first + k];
     if (!valid_slot(args.ids, ids[k], std::count(ids, ids + k, ids[k]), e.shape.num_experts)) {
-      report_route(e, {cursor.sequence, ids[k], token, args.ids.is_signed});
+      report_route(e, cursor.sequence, token, ids[k], args.ids.is_signed);
       return kInvalidRoute;
     }
   }
@@ -30,7 +30,8 @@ RankSet send_route(const Endpoint& e, const DispatchArgs& args, Cursor cursor, c
   for (int k = 0; k < top_k; ++k) {
     if (ids[k] < 0) continue;
     const int id = ids[k], f = id / e.local_experts;
-    boxes[f].experts[first + k] = route_word(id - f * e.local_experts, !(destinations >> f & 1));
+    // Of a slot's place, a CPU needs only whether it is the first.
+    boxes[f].experts[first + k] = route_word(id - f * e.local_experts, destinations >> f & 1);
     destinations |= RankSet{1} << f;
   }
   return destinations;
@@ -49,15 +50,15 @@ void send_row(const Endpoint& e, const DispatchArgs& args, Cursor cursor, const 
   if (destinations == kInvalidRoute) return;
   const char* written = nullptr;
   for (RankSet rest = destinations; rest; rest &= rest - 1) {
-    const Box& box = boxes[std::countr_zero(rest)];
-    char* row = e.out.row(box, token);
+    const int f = std::countr_zero(rest);
+    char* row = e.mailboxes[f] + e.out.row_at(cursor, token);
     if (written) {
       memcpy(row, written, e.out.scales_at() + 4 * e.out.scales);
     } else {
       write_row(e, args, token, row);
       written = row;
     }
-    store_release(&box.flags[token], cursor.flag());  // release: publishes the row
+    store_release(&boxes[f].flags[token], cursor.flag());  // release: publishes the row
   }
 }
 
@@ -81,7 +82,7 @@ void Rank::dispatch(Stream, const DispatchArgs& args) {
   const Endpoint& e = endpoint_;
   const Cursor cursor = control_->started[0];
   if (!may_start(cursor.sequence, control_->finished[0].sequence, e.shape.depth)) fail_stale(e, cursor.sequence);
-  if (control_->failed) return;
+  if (!control_->gate) return;
 
   Box boxes[kMaxRanks];
   for (int f = 0; f < e.peers; ++f) boxes[f] = e.outbox(f, cursor);
@@ -100,9 +101,9 @@ void Rank::dispatch(Stream, const DispatchArgs& args) {
 void Rank::combine(Stream, const CombineArgs& args) {
   const Endpoint& e = endpoint_;
   const Cursor cursor = control_->finished[0];
-  if (!control_->failed && args.ticket.sequence() != cursor.sequence) fail_stale(e, cursor.sequence);
+  if (control_->gate && args.ticket.sequence() != cursor.sequence) fail_stale(e, cursor.sequence);
   Header headers[kMaxRanks];
-  bool healthy = !control_->failed && wait_for_headers(e, cursor, headers);
+  bool healthy = control_->gate && wait_for_headers(e, cursor, headers);
 
   for (int t = 0; t < args.tokens; ++t) {
     char* out = args.y + int64_t{t} * e.in.row_bytes;

@@ -50,10 +50,9 @@ class Receiver {
 
  private:
   bool check_headers() const {
-    for (int s = 0; s < e_.peers; ++s) {
-      const Fault fault = check_header(args_, s, headers_[s], headers_[0], args_.tag.value(), cursor_.sequence);
-      if (fault.kind != FaultKind::kNone) return fail(e_, fault), false;
-    }
+    const int32_t tag = args_.tag.given ? args_.tag.value() : headers_[0].tag();
+    for (int s = 0; s < e_.peers; ++s)
+      if (!check_header(e_, args_, s, headers_[s], tag, cursor_.sequence)) return false;
     return true;
   }
 
@@ -69,7 +68,7 @@ class Receiver {
       next_row_[g] = rows;
       rows += args_.group_sizes[g] = round_up(args_.counts[g], args_.align);
     }
-    if (rows > args_.rows) fail(e_, {FaultKind::kTooManyRows, e_.rank, rows, args_.rows, cursor_.sequence});
+    if (rows > args_.rows) fail(e_, FaultKind::kTooManyRows, e_.rank, cursor_.sequence, rows, args_.rows);
     return rows <= args_.rows;
   }
 
@@ -77,7 +76,7 @@ class Receiver {
   bool place_token(const Box& box, int64_t token, Plan::Term* terms) {
     const int top_k = e_.shape.top_k;
     const uint32_t *words = box.experts + token * top_k, *weights = box.weights + token * top_k;
-    if (std::all_of(words, words + top_k, [](uint32_t word) { return word == kElsewhere; })) return false;
+    if (std::all_of(words, words + top_k, [](uint32_t word) { return expert_of(word) < 0; })) return false;
     if (args_.by_token) terms[0] = {next_row_[0]++, 1};
     for (int k = 0; k < top_k; ++k) {
       const int expert = expert_of(words[k]);
@@ -141,7 +140,7 @@ void Rank::receive(Stream, const ReceiveArgs& args) {
   const uint64_t sequence = control_->started[0].sequence;
   if (!may_start(sequence, control_->finished[0].sequence, e.shape.depth)) fail_stale(e, sequence);
   Receiver receiver(e, args);
-  if (!control_->failed && receiver.fill()) {
+  if (control_->gate && receiver.fill()) {
     advance(control_->started[0], e.shape.depth);
   } else {
     receiver.leave_empty();
@@ -152,15 +151,15 @@ void Rank::receive(Stream, const ReceiveArgs& args) {
 void Rank::reply(Stream, const ReplyArgs& args) {
   const Endpoint& e = endpoint_;
   const Cursor cursor = control_->finished[0];
-  if (!control_->failed && args.plan.lists[0].sequence != cursor.sequence) fail_stale(e, cursor.sequence);
-  if (control_->failed) return;
+  if (control_->gate && args.plan.lists[0].sequence != cursor.sequence) fail_stale(e, cursor.sequence);
+  if (!control_->gate) return;
 
   for (int a = 0; a < e.peers; ++a) send_header(e.outbox(a, cursor), Header::of(cursor.sequence, 0, 0));
   const int rows_per_wake = ceil_div(kWakeBytes, e.out.stride);
   for (int v = 0; v < args.plan.lists[0].visits_per_wave; ++v) {
     const Plan::Visit visit = args.plan.visits[v];
     const Box box = e.outbox(visit.sender, cursor);
-    sum_terms(e, args, args.plan.terms + int64_t{v} * args.plan.width, e.out.row(box, visit.token));
+    sum_terms(e, args, args.plan.terms + int64_t{v} * args.plan.width, e.mailboxes[visit.sender] + e.out.row_at(cursor, visit.token));
     store_release(&box.flags[visit.token], cursor.flag());  // release: publishes the row
     if ((v + 1) % rows_per_wake == 0) wake(windows_.head(visit.sender));
   }

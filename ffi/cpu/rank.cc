@@ -11,7 +11,7 @@ Rank::Rank(const RankOptions& o)
       window_(window_bytes(o.shape, o.shape.is_ffn(o.rank), kHasSmallPath)),
       control_(std::make_unique<Control>()),
       endpoint_(Endpoint::of(o.shape, o.rank, o.timeout_seconds, kHasSmallPath)) {
-  control_->start_at(o.first_sequence);
+  control_->open(endpoint_.generation, o.first_sequence);
   endpoint_.control = control_.get();
   endpoint_.board = reinterpret_cast<Board*>(board_.data());
 }

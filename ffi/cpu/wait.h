@@ -40,7 +40,8 @@ bool wait_for(const Endpoint& e, int peer, uint64_t sequence, Arrived arrived) {
       sched_yield();
       continue;
     }
-    if (vigil.give_up(e, peer, sequence, now)) return false;
+    vigil = keep_vigil(e, vigil, peer, sequence, now);
+    if (vigil.over) return false;
     __atomic_fetch_add(&head.sleepers, 1, __ATOMIC_SEQ_CST);
     const uint32_t bell = __atomic_load_n(&head.bell, __ATOMIC_SEQ_CST);
     if (!arrived()) futex_wait(&head.bell, bell, kNapNs);
@@ -74,7 +75,7 @@ inline bool wait_for_headers(const Endpoint& e, Cursor cursor, Header* headers) 
 inline const char* wait_for_row(const Endpoint& e, int peer, Cursor cursor, int token) {
   const Box box = e.inbox(peer, cursor);
   const auto arrived = [&] { return load_acquire(&box.flags[token]) == cursor.flag(); };
-  return wait_for(e, e.first_peer + peer, cursor.sequence, arrived) ? e.in.row(box, token) : nullptr;
+  return wait_for(e, e.first_peer + peer, cursor.sequence, arrived) ? e.mailbox_of(peer) + e.in.row_at(cursor, token) : nullptr;
 }
 
 inline void advance(Cursor& cursor, int depth) {

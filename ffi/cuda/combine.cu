@@ -6,116 +6,119 @@
 namespace afd::gpu {
 namespace {
 
-template <class Codec, int kVectors>
-class Combiner {
+// Replies in flight at a time.
+constexpr int kReplies = 2;
+
+// One item: where its next replies are, and where its sum goes.
+template <class Codec, int kVectors, bool kSmall>
+class Summand {
  public:
   using Part = Piece<kVectors>;
-  static constexpr int kRows = 4 / kVectors;  // in flight at a time
 
-  AFD_DEVICE Combiner(const Endpoint& e, Cursor cursor, bool small, Patience& patience)
-      : e_(e), cursor_(cursor), small_(small), patience_(patience) {}
+  // Past the span's end there is no token, and `finish` does nothing.
+  AFD_DEVICE Summand(const Endpoint& e, const CombineArgs& args, const Items& items, const Span& span, Cursor cursor, int item) {
+    const int offset = span.offset_of(item / items.per_visit);
+    token_ = offset < span.count ? span.first + offset : -1;
+    byte_ = byte_of<kVectors>(items, item);
+    rest_ = senders_ = token_ < 0 ? 0 : args.ticket.destinations(token_);
+    take_senders(e, cursor);
+  }
 
-  // A reply that never comes reads as NaN, so there are no partial sums.
-  AFD_DEVICE Part sum(int token, int index, RankSet senders) {
-    if (!small_ && !wait_for_flags(token, senders)) return Part::filled(kAllOnes);
+  // Whether all replies came. If not, the output is NaN: there are no partial sums.
+  AFD_DEVICE bool finish(const Endpoint& e, const CombineArgs& args, Cursor cursor, bool well) {
+    if (token_ < 0) return well;
+    const bool sent = senders_ != kInvalidRoute;
+    if (!kSmall && well && sent) well = wait_for_flags(e, cursor);
     Sum<Codec, kVectors> sum;
-    while (senders) {
-      Part parts[kRows];
-      fetch(token, index, senders, parts);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (!senders) break;
-        char* from = row(pop(senders), token);
-        sum.add(parts[r].vectors, 1);
-        if (small_) Part::rearm(e_.in, from, index);
-      }
+    AFD_ROLLED while (well && sent) {
+      Part parts[kReplies] = {};
+      well = fetch(e, cursor, parts);
+      for (const Part& part : parts) sum.add(part.vectors, 1);
+      AFD_UNROLLED for (int r = 0; r < kReplies; ++r) Part::leave_box(e.in, rows_[r], bytes_[r], kSmall);
+      if (!rest_) break;
+      take_senders(e, cursor);
     }
-    Part part{};
-    for (int v = 0; v < kVectors; ++v) part.vectors[v] = sum.rounded(v);
-    return part;
+    (well && sent ? sum.rounded() : Part::filled(kAllOnes)).write_array(e.in, args.y, nullptr, token_, byte_, CachePolicy::of(false));
+    return well;
   }
 
  private:
-  AFD_DEVICE char* row(int sender, int token) const { return e_.in.row(e_.inbox(sender, cursor_), token, small_); }
+  // A sender that is not there reads as past the row's end, and adds zero.
+  AFD_DEVICE void take_senders(const Endpoint& e, Cursor cursor) {
+    AFD_UNROLLED for (int r = 0; r < kReplies; ++r) {
+      bytes_[r] = rest_ ? byte_ : e.in.row_bytes;
+      peers_[r] = pop(rest_);
+      rows_[r] = e.mailbox_of(peers_[r]) + e.in.row_at(cursor, token_, kSmall);
+    }
+  }
 
-  AFD_DEVICE bool wait_for_flags(int token, RankSet senders) {
-    for (int f = lane(); f < e_.peers; f += kLanes)
-      if (senders >> f & 1) patience_.wait_for_flag(e_, f, cursor_, token);
+  AFD_DEVICE bool wait_for_flags(const Endpoint& e, Cursor cursor) const {
+    bool arrived = true;
+    AFD_ROLLED for (int f = lane(); f < e.peers && arrived; f += kLanes) {
+      if (senders_ >> f & 1) arrived = wait_for_flag(e, f, cursor, token_);
+    }
     __syncwarp();  // passes each lane's acquire on to the others
-    return !__any_sync(kAllLanes, patience_.gave_up());
+    return __all_sync(kAllLanes, arrived);
   }
 
-  // The parts from the first few senders. All are asked for again together, so the last to come costs one trip.
-  AFD_DEVICE void fetch(int token, int index, RankSet senders, Part (&parts)[kRows]) {
-    int late;
-    do {
-      RankSet rest = senders;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) parts[r] = rest ? Part::from_box(e_.in, row(pop(rest), token), index) : Part{};
-      if (!small_) return;
+  // All parts are asked for again together, so the last to come costs one trip.
+  AFD_DEVICE bool fetch(const Endpoint& e, Cursor cursor, Part (&parts)[kReplies]) const {
+    int late = 0;
+    return wait(e, late, cursor, [&] {
+      AFD_UNROLLED for (int r = 0; r < kReplies; ++r) parts[r].read_box(e.in, rows_[r], bytes_[r]);
       late = -1;
-      rest = senders;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        if (const int sender = pop(rest); late < 0 && !parts[r].arrived()) late = sender;
-    } while (late >= 0 && patience_.keep_waiting(e_, late, cursor_.sequence));
-    patience_.rest();
+      AFD_UNROLLED for (int r = 0; r < kReplies; ++r) if (kSmall && !parts[r].arrived()) late = peers_[r];
+      return late < 0;
+    });
   }
 
-  const Endpoint& e_;
-  const Cursor cursor_;
-  const bool small_;
-  Patience& patience_;
+  int token_, byte_;
+  RankSet senders_, rest_;
+  int peers_[kReplies], bytes_[kReplies];
+  char* rows_[kReplies];
 };
 
-template <class Codec, int kVectors>
-AFD_KERNEL combine_kernel(const __grid_constant__ Endpoint e, const __grid_constant__ CombineArgs args,
-                          const __grid_constant__ Tiling tiling) {
-  const Span span = Span::of_block(args.tokens, tiling.span_tokens, waves_for(args.tokens, e.shape));
-  const Items items(tiling);
-  const auto fetch_senders = [&](uint32_t item) {
-    const int offset = span.offset_of(items.visit(item));
-    return offset < span.count ? bits_as<RankSet>(load8(&args.ticket.destinations(span.first + offset))) : 0;
-  };
+template <class Codec, int kVectors, bool kSmall>
+AFD_KERNEL combine_kernel(const Items items, const __grid_constant__ CombineArgs args, const __grid_constant__ Endpoint e) {
   const Turn turn(e, e.control->finished);
-  RankSet next = span.count ? fetch_senders(warp()) : 0;
-  const bool admitted = turn.admits(e, args.ticket.sequence() == turn.cursor.sequence);
+  const Cursor cursor = turn.cursor;
+  const Span span = Span::of_block(args.tokens, items.span_tokens, kSmall ? 1 : waves_for(args.tokens, e.shape));
+  Summand<Codec, kVectors, kSmall> summand(e, args, items, span, cursor, warp());
+  bool well = turn.admits(e, args.ticket.sequence() == cursor.sequence);
+  turn.advance(e, e.control->finished);
 
   // Headers lead their rows, so waiting for them costs nothing, and it keeps the other warps off the memory system.
-  Patience patience;
   Header header;
-  if (admitted && threadIdx.x < e.peers) patience.wait_for_header(e, threadIdx.x, turn.cursor, header);
-  const bool answered = __syncthreads_and(admitted && !patience.gave_up());
+  if (well && threadIdx.x < e.peers) well = wait_for_header(e, threadIdx.x, cursor, header);
+  well = __syncthreads_and(well);
 
-  Combiner<Codec, kVectors> combiner(e, turn.cursor, e.in.is_small(args.tokens), patience);
-  for (uint32_t item = warp(); item < span.visits() * items.per_visit; item += warps()) {
-    const RankSet senders = next;
-    next = fetch_senders(item + warps());
-    const int offset = span.offset_of(items.visit(item)), token = span.first + offset, index = items.piece(item);
-    if (offset >= span.count) continue;
-    const auto part =
-        answered && senders != kInvalidRoute ? combiner.sum(token, index, senders) : Piece<kVectors>::filled(kAllOnes);
-    part.to_array(e.in, args.y, nullptr, token, index);
+  AFD_ROLLED for (int item = warp();;) {
+    well = summand.finish(e, args, cursor, well);
+    item += warps();
+    if (item >= span.visits() * items.per_visit.value) break;
+    summand = {e, args, items, span, cursor, item};
   }
-  turn.end(e, e.control->finished);
 }
 
-auto kernel_for(Dtype dtype, int vectors) {
-  return with_codec(
-      dtype, [&]<class Codec>(Codec) { return vectors == 1 ? combine_kernel<Codec, 1> : combine_kernel<Codec, 2>; });
+auto kernel_for(Dtype dtype, bool small, int vectors) {
+  return with_codec(dtype, [&]<class Codec>(Codec) {
+    if (!small) return combine_kernel<Codec, kLargeVectors, false>;
+    return with_vectors(vectors, [](auto v) { return combine_kernel<Codec, v, true>; });
+  });
 }
 
 }  // namespace
 
 void combine(const Endpoint& e, const CombineArgs& args, cudaStream_t stream) {
-  const Tiling tiling = Tiling::of(
-      {.tokens = args.tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks, .whole_rows = false, .most_vectors = 2});
-  launch(kernel_for(e.shape.dtype, tiling.vectors), dim3(tiling.spans, tiling.shares), tiling.warps, 0, stream, e, args,
-         tiling);
+  const bool small = e.in.is_small(args.tokens);
+  const Tiling tiling = Tiling::of({.tokens = args.tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks, .small = small});
+  launch(kernel_for(e.shape.dtype, small, tiling.vectors), dim3(tiling.spans, tiling.shares), tiling.warps, 0, stream,
+         tiling.items, args, e);
 }
 
 void load_combine(const Shape& shape) {
-  for (const int vectors : {1, 2}) load(kernel_for(shape.dtype, vectors));
+  for (const int vectors : {1, 2, 4})
+    for (const bool small : {false, true}) load(kernel_for(shape.dtype, small, vectors));
 }
 
 }  // namespace afd::gpu

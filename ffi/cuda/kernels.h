@@ -21,7 +21,7 @@ void copy(const Endpoint& e, void* to, const void* from, size_t bytes, cudaStrea
 
 // CUDA loads a kernel on first use, and that can block behind a waiting kernel. These load them beforehand.
 void load_dispatch(const Shape& shape);
-void load_receive();
+void load_receive(const Shape& shape);
 void load_reply(const Shape& shape);
 void load_combine(const Shape& shape);
 void load_probes();

@@ -19,21 +19,23 @@ AFD_DEVICE uint4 never_empty(uint4 v) {
   return {never_empty(v.x), never_empty(v.y), never_empty(v.z), never_empty(v.w)};
 }
 
-template <int kVectors>
+// `byte` is where in the row this lane's first vector is. With FP8, the first lanes also hold a scale each.
+template <int kVectors, bool kFp8 = false>
 struct Piece {
-  static constexpr int kScales = kVectors * kWarpBytes / kScaleColumns;
-
   uint4 vectors[kVectors];
-  uint32_t scale;  // with FP8: one of the piece's scales, in the first lanes
+  uint32_t scale;
 
-  AFD_DEVICE static int byte(int piece, int v) { return (piece * kVectors + v) * kWarpBytes + lane() * 16; }
-  AFD_DEVICE static int scale_index(int piece) { return piece * kScales + lane(); }
-  AFD_DEVICE static bool has_scale(const Layout& l, int piece) {
-    return lane() < kScales && scale_index(piece) < l.scales;
+  AFD_DEVICE static bool has_vector(const Layout& l, int byte, int v) { return byte < l.row_bytes - v * kWarpBytes; }
+  AFD_DEVICE static int scale_index(int byte) { return byte / kWarpBytes * (kWarpBytes / kScaleColumns) + lane(); }
+  AFD_DEVICE static bool has_scale(const Layout& l, int byte) {
+    return kFp8 && lane() < kVectors * kWarpBytes / kScaleColumns && scale_index(byte) < l.scales;
   }
-  AFD_DEVICE static uint32_t* scale_in(const Layout& l, char* box_row, int piece) {
-    return reinterpret_cast<uint32_t*>(box_row + l.scales_at()) + scale_index(piece);
+  AFD_DEVICE static uint32_t* scale_in(const Layout& l, char* box_row, int byte) {
+    return reinterpret_cast<uint32_t*>(box_row + l.scales_at()) + scale_index(byte);
   }
+  // Arrays have no padding, so an FP8 row may be aligned to 8 bytes only.
+  AFD_DEVICE static bool aligned(const Layout& l) { return !kFp8 || l.row_bytes % 16 == 0; }
+  AFD_DEVICE static size_t row_at(const Layout& l, uint32_t row) { return size_t{row} * static_cast<uint32_t>(l.row_bytes); }
 
   AFD_DEVICE static Piece filled(uint32_t word) {
     Piece p;
@@ -42,68 +44,69 @@ struct Piece {
     return p;
   }
 
-  // Arrays have no padding, so an FP8 row may be aligned to 8 bytes only.
-  AFD_DEVICE static Piece from_array(const Layout& l, const char* rows, const uint32_t* scales, int64_t row,
-                                     int piece) {
-    Piece p = filled(0);
-    for (int v = 0; v < kVectors; ++v) {
-      const int at = byte(piece, v);
-      const char* from = rows + row * l.row_bytes + at;
-      if (l.row_bytes % 16 == 0) {
-        if (at < l.row_bytes) p.vectors[v] = load_once(from);
-      } else if (at < l.row_bytes) {
-        const uint2 low = load8(from), high = at + 8 < l.row_bytes ? load8(from + 8) : uint2{};
-        p.vectors[v] = {low.x, low.y, high.x, high.y};
-      }
-    }
-    if (has_scale(l, piece)) p.scale = load4(scales + row * l.scales + scale_index(piece));
-    return p;
-  }
-
-  AFD_DEVICE void to_array(const Layout& l, char* rows, uint32_t* scales, int64_t row, int piece) const {
-    char* to = rows + row * l.row_bytes;
-    if (l.row_bytes % 16 == 0) {
+  // Vectors past the row's end are left undefined.
+  AFD_DEVICE void read_array(const Layout& l, const char* rows, const uint32_t* scales, int row, int byte, CachePolicy policy) {
+    const char* from = rows + byte + row_at(l, row);
+    if (aligned(l)) {
       for (int v = 0; v < kVectors; ++v)
-        if (byte(piece, v) < l.row_bytes) *reinterpret_cast<uint4*>(to + byte(piece, v)) = vectors[v];
+        if (has_vector(l, byte, v)) vectors[v] = load_once(from + v * kWarpBytes, policy);
     } else {
       for (int v = 0; v < kVectors; ++v) {
-        uint2* halves = reinterpret_cast<uint2*>(to + byte(piece, v));
-        if (byte(piece, v) < l.row_bytes) halves[0] = {vectors[v].x, vectors[v].y};
-        if (byte(piece, v) + 8 < l.row_bytes) halves[1] = {vectors[v].z, vectors[v].w};
+        const uint2 low = has_vector(l, byte, v) ? load8(from + v * kWarpBytes) : uint2{};
+        const uint2 high = has_vector(l, byte + 8, v) ? load8(from + v * kWarpBytes + 8) : uint2{};
+        vectors[v] = {low.x, low.y, high.x, high.y};
       }
     }
-    if (has_scale(l, piece)) scales[row * l.scales + scale_index(piece)] = scale;
+    if (has_scale(l, byte)) scale = load4(scales + int64_t{row} * l.scales + scale_index(byte));
   }
 
-  // Relaxed loads are enough: either each word is checked, or the row's flag has been acquired.
-  AFD_DEVICE static Piece from_box(const Layout& l, char* row, int piece) {
-    Piece p = filled(0);
+  AFD_DEVICE void write_array(const Layout& l, char* rows, uint32_t* scales, int row, int byte, CachePolicy policy) const {
+    char* to = rows + byte + row_at(l, row);
+    if (aligned(l)) {
+      for (int v = 0; v < kVectors; ++v)
+        if (has_vector(l, byte, v)) store_once(to + v * kWarpBytes, vectors[v], policy);
+    } else {
+      for (int v = 0; v < kVectors; ++v) {
+        uint2* halves = reinterpret_cast<uint2*>(to + v * kWarpBytes);
+        if (has_vector(l, byte, v)) halves[0] = {vectors[v].x, vectors[v].y};
+        if (has_vector(l, byte + 8, v)) halves[1] = {vectors[v].z, vectors[v].w};
+      }
+    }
+    if (has_scale(l, byte)) scales[int64_t{row} * l.scales + scale_index(byte)] = scale;
+  }
+
+  // Relaxed loads are enough: either each word is checked, or the row's flag has been acquired. Vectors past the
+  // row's end are left as they were.
+  AFD_DEVICE void read_box(const Layout& l, char* row, int byte) {
     for (int v = 0; v < kVectors; ++v)
-      if (byte(piece, v) < l.row_bytes) p.vectors[v] = load_shared_words(row + byte(piece, v));
-    if (has_scale(l, piece)) p.scale = load_relaxed(scale_in(l, row, piece));
-    return p;
+      if (has_vector(l, byte, v)) vectors[v] = load_shared_words(row + byte + v * kWarpBytes);
+    if (has_scale(l, byte)) scale = load_relaxed(scale_in(l, row, byte));
   }
 
   // Relaxed stores are enough: either each word marks its own arrival, or a release follows.
-  AFD_DEVICE void to_box(const Layout& l, char* row, int piece) const {
+  AFD_DEVICE void write_box(const Layout& l, char* row, int byte) const {
     for (int v = 0; v < kVectors; ++v)
-      if (byte(piece, v) < l.row_bytes) store_shared_words(row + byte(piece, v), vectors[v]);
-    if (has_scale(l, piece)) store_relaxed(scale_in(l, row, piece), scale);
+      if (has_vector(l, byte, v)) store_shared_words(row + byte + v * kWarpBytes, vectors[v]);
+    if (has_scale(l, byte)) store_relaxed(scale_in(l, row, byte), scale);
   }
 
-  // Makes a small box ready for its next use. The sender writes there again only after a later kernel of this
-  // rank has answered, and the end of this kernel is a system-scope fence.
-  AFD_DEVICE static void rearm(const Layout& l, char* row, int piece) { filled(kEmpty).to_box(l, row, piece); }
+  // Once the warp has used what it read: marks a small row empty again, or spares a large one its trip to memory.
+  // The sender writes here next only after a later kernel of this rank has answered it, and the end of this kernel
+  // is a system-scope fence.
+  AFD_DEVICE static void leave_box(const Layout& l, char* row, int byte, bool small) {
+    if (small) return filled(kEmpty).write_box(l, row, byte);
+    __syncwarp();  // orders every lane's loads before the discard
+    const int line = byte + lane() * (kLine - 16);
+    if (lane() < kVectors * kWarpBytes / kLine && line + kLine <= l.row_bytes) discard_line(row + line);
+  }
 
-  AFD_DEVICE Piece for_sending() const {
-    Piece p;
-    for (int v = 0; v < kVectors; ++v) p.vectors[v] = never_empty(vectors[v]);
-    p.scale = never_empty(scale);
-    return p;
+  AFD_DEVICE void avoid_empty_words() {
+    for (uint4& v : vectors) v = never_empty(v);
+    if (kFp8) scale = never_empty(scale);
   }
 
   AFD_DEVICE bool arrived() const {
-    bool empty = scale == kEmpty;
+    bool empty = kFp8 && scale == kEmpty;
     for (const uint4& v : vectors) empty |= has_empty_word(v);
     return !empty;
   }
@@ -123,9 +126,13 @@ struct Sum {
     }
   }
 
-  AFD_DEVICE uint4 rounded(int v) const {
-    const auto word = [&](int w) { return Codec::pack(values[v][w][0], values[v][w][1]); };
-    return {word(0), word(1), word(2), word(3)};
+  AFD_DEVICE Piece<kVectors> rounded() const {
+    Piece<kVectors> piece;
+    for (int v = 0; v < kVectors; ++v) {
+      const auto word = [&](int w) { return Codec::pack(values[v][w][0], values[v][w][1]); };
+      piece.vectors[v] = {word(0), word(1), word(2), word(3)};
+    }
+    return piece;
   }
 };
 

@@ -16,16 +16,16 @@ AFD_KERNEL barrier_kernel(const __grid_constant__ Endpoint e, const __grid_const
   // Release and acquire, as a barrier that guards boxes would need.
   store_release(&windows.head(rank).barriers[e.rank], round);
   const int64_t* arrival = &windows.head(e.rank).barriers[rank];
-  Patience().wait(e, rank - e.first_peer, turn.cursor.sequence, [&] { return load_acquire(arrival) >= round; });
+  wait(e, rank - e.first_peer, turn.cursor, [&] { return load_acquire(arrival) >= round; });
 }
 
 AFD_KERNEL copy_kernel(uint4* to, const uint4* from, size_t vectors) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 16;
   for (size_t first = blockIdx.x * kInFlight * kMostThreads + threadIdx.x; first < vectors;
        first += gridDim.x * kInFlight * kMostThreads) {
     uint4 held[kInFlight];
     for (int i = 0; i < kInFlight; ++i)
-      if (const size_t at = first + i * kMostThreads; at < vectors) held[i] = load_once(from + at);
+      if (const size_t at = first + i * kMostThreads; at < vectors) held[i] = load_once(from + at, CachePolicy::of(false));
     for (int i = 0; i < kInFlight; ++i)
       if (const size_t at = first + i * kMostThreads; at < vectors) to[at] = held[i];
   }

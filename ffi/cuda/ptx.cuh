@@ -6,14 +6,35 @@
 
 namespace afd::gpu {
 
+// What a stream of data asks of the L2 cache. Large exchanges pass through, so as to leave it to the boxes.
+struct CachePolicy {
+  uint64_t bits;
+
+  __device__ __forceinline__ static CachePolicy of(bool passing_through) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return {passing_through ? first : normal};
+  }
+};
+
 // Of data that no one writes during the kernel, and that this SM reads once.
-__device__ __forceinline__ uint4 load_once(const void* p) {
+__device__ __forceinline__ uint4 load_once(const void* p, CachePolicy policy) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(p));
+               : "l"(p), "l"(policy.bits));
   return v;
 }
+
+// Of data that no one reads during the kernel.
+__device__ __forceinline__ void store_once(void* p, uint4 v, CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w), "l"(policy.bits));
+}
+
+// Drops a line from L2 without writing it back. Its contents are undefined from then on.
+__device__ __forceinline__ void discard_line(void* p) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(p) : "memory"); }
 
 // Of data that no one writes before this thread is done with it, through L1.
 __device__ __forceinline__ uint4 load16(const void* p) {
@@ -34,7 +55,7 @@ __device__ __forceinline__ uint32_t load4(const void* p) {
   return v;
 }
 
-// Of a window. These are four relaxed system-scope accesses, each atomic by itself and not as a whole.
+// Of a window. Each of these is several relaxed system-scope accesses, each atomic by itself and not as a whole.
 __device__ __forceinline__ uint4 load_shared_words(const void* p) {
   uint4 v;
   asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -47,6 +68,16 @@ __device__ __forceinline__ uint4 load_shared_words(const void* p) {
 __device__ __forceinline__ void store_shared_words(void* p, uint4 v) {
   asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
+}
+
+__device__ __forceinline__ ulonglong2 load_shared_pair(const void* p) {
+  ulonglong2 v;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(v.x), "=l"(v.y) : "l"(p) : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_shared_pair(void* p, ulonglong2 v) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(p), "l"(v.x), "l"(v.y) : "memory");
 }
 
 // With a relaxed store after it, a system-scope release.

@@ -109,7 +109,7 @@ void Rank::allocate(const RankOptions& o) {
   const OnDevice here(device_);
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
   load_dispatch(o.shape);
-  load_receive();
+  load_receive(o.shape);
   load_reply(o.shape);
   load_combine(o.shape);
   load_probes();
@@ -126,8 +126,7 @@ void Rank::allocate(const RankOptions& o) {
 
   std::tie(endpoint_.control, endpoint_.generation) = ControlPool::instance().take(device_);
   const auto control = std::make_unique<Control>();
-  control->generation = endpoint_.generation;
-  control->start_at(o.first_sequence);
+  control->open(endpoint_.generation, o.first_sequence);
   transfer(endpoint_.control, control.get(), sizeof(Control));
 }
 
@@ -173,7 +172,7 @@ void Rank::connect(const std::vector<std::string>& handles) {
 void Rank::disconnect() {
   const OnDevice here(device_);
   if (endpoint_.window) {
-    cudaMemsetAsync(&endpoint_.control->generation, 0, sizeof(uint32_t), stream_);
+    cudaMemsetAsync(&endpoint_.control->gate, 0, sizeof(uint32_t), stream_);
     cudaDeviceSynchronize();
     endpoint_.window = nullptr;
   }

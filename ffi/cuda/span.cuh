@@ -6,6 +6,9 @@
 
 #define AFD_DEVICE __device__ __forceinline__
 #define AFD_KERNEL __global__ __launch_bounds__(kMostThreads, 1) void
+// A lone warp issues about 300 instructions a microsecond, so setting up an unrolled loop that runs once is dear.
+#define AFD_ROLLED _Pragma("unroll 1")
+#define AFD_UNROLLED _Pragma("unroll")
 
 namespace afd::gpu {
 
@@ -18,12 +21,6 @@ AFD_DEVICE int block() { return blockIdx.y * gridDim.x + blockIdx.x; }
 AFD_DEVICE int blocks() { return gridDim.x * gridDim.y; }
 
 // Removes and returns the lowest member of a set.
-AFD_DEVICE int pop(uint32_t& set) {
-  const int lowest = __ffs(set) - 1;
-  set &= set - 1;
-  return lowest;
-}
-
 AFD_DEVICE int pop(uint64_t& set) {
   const int lowest = __ffsll(set) - 1;
   set &= set - 1;
@@ -33,13 +30,14 @@ AFD_DEVICE int pop(uint64_t& set) {
 // Consecutive tokens, visited wave by wave. A sender's token t is in wave t % waves. So every span on the other
 // side, however that side divides its work, gets some of its rows with each wave.
 struct Span {
+  static_assert(Plan::kMaxWaves == 4);
   int32_t first, count;
-  int32_t waves;  // a power of two
+  int32_t waves;  // 1 or 4
   int32_t phase;  // the wave of the first token
   int32_t visits_per_wave;
 
   AFD_DEVICE static Span of(int first, int count, int waves, int phase) {
-    return {first, count, waves, phase, waves == 1 ? count : ceil_div(count, Plan::kMaxWaves)};
+    return {first, count, waves, phase, waves == 1 ? count : (count + Plan::kMaxWaves - 1) >> 2};
   }
   AFD_DEVICE static Span of_block(int tokens, int span_tokens, int waves) {
     const int first = min(blockIdx.x * span_tokens, tokens);
@@ -48,41 +46,39 @@ struct Span {
 
   AFD_DEVICE int visits() const { return waves * visits_per_wave; }
   // From `first`. Where `count` is not a whole number of waves, some visits fall past it.
-  AFD_DEVICE int offset_of(uint32_t visit) const {
+  AFD_DEVICE int offset_of(int visit) const {
     if (waves == 1) return visit;
-    const int wave = visit / visits_per_wave;
-    return (visit - wave * visits_per_wave) * waves + ((wave - phase) & (waves - 1));
+    const int wave = (visit >= visits_per_wave) + (visit >= 2 * visits_per_wave) + (visit >= 3 * visits_per_wave);
+    return (visit - wave * visits_per_wave) * 4 + ((wave - phase) & 3);
   }
   AFD_DEVICE int visit_of(int offset) const {
-    return waves == 1 ? offset : ((offset + phase) & (waves - 1)) * visits_per_wave + offset / Plan::kMaxWaves;
+    return waves == 1 ? offset : ((offset + phase) & 3) * visits_per_wave + (offset >> 2);
   }
 };
 
-// Numbers this block's (visit, piece) pairs, which its warps take in turn.
-struct Items {
-  uint32_t per_visit;
-
-  AFD_DEVICE explicit Items(const Tiling& tiling) : per_visit(ceil_div(tiling.pieces - blockIdx.y, gridDim.y)) {}
-  AFD_DEVICE int visit(uint32_t item) const { return item / per_visit; }
-  AFD_DEVICE int piece(uint32_t item) const { return blockIdx.y + item % per_visit * gridDim.y; }
-};
+// Where in its row this lane's part of an item starts. The last share may run past the row's end.
+template <int kVectors>
+AFD_DEVICE int byte_of(const Items& items, int item) {
+  return (blockIdx.y * items.per_visit.value + item % items.per_visit) * (kVectors * kWarpBytes) + lane() * 16;
+}
 
 // Calls `move(item, next_item)` for each of this warp's items. If rows are `flagged`, the last warp moves none.
 // Instead it waits for each wave, fences, and calls `flag(visit)`, so that no mover ever stalls on a fence.
 template <class Move, class Flag>
-AFD_DEVICE void send_in_waves(int waves, int visits_per_wave, Items items, bool flagged, Move move, Flag flag) {
-  const int movers = warps() - flagged;
-  uint32_t item = warp();
-  for (int wave = 0; wave < waves; ++wave) {
-    const int end = (wave + 1) * visits_per_wave;
-    if (warp() < movers) {
-      for (; item < end * items.per_visit; item += movers) move(item, item + movers);
-      if (flagged) arrive_at(1 + wave);
-    } else {
-      wait_at(1 + wave);  // orders the movers' stores before the fence
-      fence_system();     // so a receiver that acquires a flag stored after it sees the whole row
-      for (int visit = end - visits_per_wave + lane(); visit < end; visit += kLanes) flag(visit);
+AFD_DEVICE void send_in_waves(int waves, int visits_per_wave, const Items& items, bool flagged, Move move, Flag flag) {
+  const int movers = warps() - flagged, per_wave = visits_per_wave * items.per_visit.value;
+  int wave = 0;
+  if (warp() < movers) {
+    AFD_ROLLED for (int item = warp();; item += movers) {
+      AFD_ROLLED for (; wave < waves && item >= (wave + 1) * per_wave; ++wave) if (flagged) arrive_at(1 + wave);
+      if (wave == waves) return;
+      move(item, item + movers);
     }
+  }
+  AFD_ROLLED for (; wave < waves; ++wave) {
+    wait_at(1 + wave);  // orders the movers' stores before the fence
+    fence_system();     // so a receiver that acquires a flag stored after it sees the whole row
+    AFD_ROLLED for (int v = lane(); v < visits_per_wave; v += kLanes) flag(wave * visits_per_wave + v);
   }
 }
 

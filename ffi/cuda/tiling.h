@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "core/calls.h"
 #include "core/layout.h"
@@ -10,9 +11,10 @@
 namespace afd::gpu {
 
 constexpr int kLanes = 32;
-constexpr int kMostWarps = 32;
+constexpr int kMostWarps = 16;  // so that a thread may have 128 registers
 constexpr int kFewestWarps = 4;
 constexpr int kMostThreads = kMostWarps * kLanes;
+constexpr int kLargeVectors = 4;
 constexpr int kWarpBytes = kLanes * 16;
 
 // From this many bytes a sender releases its rows in several waves, so that the receiver can start early.
@@ -23,16 +25,36 @@ AFD_INLINE int waves_for(int tokens, const Shape& shape) {
   return int64_t{tokens} * shape.row_bytes() >= kWaveBytes ? Plan::kMaxWaves : 1;
 }
 
+// Divides numbers below 2**31 in two instructions rather than thirty.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  static Divisor of(uint32_t value) {
+    const uint32_t shift = 31 + std::bit_width(value - 1);
+    return {value, static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
+  }
+  AFD_INLINE friend int operator/(uint32_t n, Divisor d) { return uint64_t{n} * d.multiplier >> d.shift; }
+  AFD_INLINE friend int operator%(uint32_t n, Divisor d) { return n - n / d * d.value; }
+};
+
+// What a kernel needs of its tiling. An item is one piece of one visit to a token, and warps take items in turn.
+struct Items {
+  Divisor per_visit;
+  int32_t span_tokens;  // the most in a span
+
+  // Room for one span in the plan.
+  AFD_INLINE int list_visits() const { return round_up<uint32_t>(span_tokens, Plan::kMaxWaves); }
+};
+
 struct Tiling {
-  int32_t vectors, pieces;  // in a lane; in a row
-  int32_t spans, shares;    // the grid
-  int32_t span_tokens;      // the most in a span
+  int32_t vectors;        // in a lane
+  int32_t spans, shares;  // the grid
   int32_t warps;
+  Items items;
 
   struct Request {
     int tokens, row_bytes, blocks;
-    bool whole_rows;  // a block that flags a row must have written all of it
-    int most_vectors = 4;
+    bool small;  // or else a block has whole rows, so that it can flag them
     int spare_warps = 0;  // wanted for other work than rows
     int spans = 0;        // if they are given
   };
@@ -41,28 +63,33 @@ struct Tiling {
   static Tiling of(const Request& r) {
     const int64_t tokens = std::max(r.tokens, 1), movers = r.blocks * (kMostWarps - r.spare_warps);
     Tiling t{};
-    for (t.vectors = 1;; t.vectors *= 2) {
-      t.pieces = ceil_div(r.row_bytes, t.vectors * kWarpBytes);
-      if (t.vectors == r.most_vectors || tokens * t.pieces <= movers) break;
+    int pieces;
+    for (t.vectors = r.small ? 1 : kLargeVectors;; t.vectors *= 2) {
+      pieces = ceil_div(r.row_bytes, t.vectors * kWarpBytes);
+      if (t.vectors == kLargeVectors || pieces == 1 || tokens * pieces <= movers) break;
     }
     // Of equally even grids, that with the most shares: more tokens in a span average out their routes.
     int64_t least = INT64_MAX;
-    const int most_shares = r.whole_rows ? 1 : std::min(t.pieces, r.blocks / std::max(r.spans, 1));
+    const int most_shares = !r.small ? 1 : std::min(pieces, r.blocks / std::max(r.spans, 1));
     for (int shares = 1; shares <= most_shares; ++shares) {
       const int64_t spans = r.spans ? r.spans : std::min<int64_t>(tokens, r.blocks / shares);
-      const int64_t work = ceil_div(tokens, spans) * ceil_div(t.pieces, shares);
+      const int64_t work = ceil_div(tokens, spans) * ceil_div(pieces, shares);
       if (work > least) continue;
       least = work;
       t.spans = spans;
       t.shares = shares;
     }
-    t.span_tokens = ceil_div<int64_t>(tokens, t.spans);
+    t.items = {Divisor::of(ceil_div(pieces, t.shares)), static_cast<int32_t>(ceil_div<int64_t>(tokens, t.spans))};
     t.warps = std::clamp<int64_t>(least + r.spare_warps, kFewestWarps, kMostWarps);
     return t;
   }
-
-  // Room for one span in the plan.
-  AFD_INLINE int list_visits() const { return round_up(span_tokens, Plan::kMaxWaves); }
 };
+
+// Calls `f` with `vectors` as a constant.
+template <class F>
+auto with_vectors(int vectors, F&& f) {
+  if (vectors == 1) return f(std::integral_constant<int, 1>{});
+  return vectors == 2 ? f(std::integral_constant<int, 2>{}) : f(std::integral_constant<int, 4>{});
+}
 
 }  // namespace afd::gpu
