@@ -45,8 +45,8 @@ add_backend(cpu)
 
 include(ffi/cuda/find_nvcc.cmake)
 if(CMAKE_CUDA_COMPILER_LOADED)
-  add_library(cuda_backend STATIC ffi/cuda/dispatch.cu ffi/cuda/receive.cu ffi/cuda/reply.cu ffi/cuda/combine.cu
-                                  ffi/cuda/probes.cu ffi/cuda/rank.cc)
+  add_library(cuda_backend STATIC ffi/cuda/dispatch.cu ffi/cuda/receive.cu ffi/cuda/receive_small.cu
+                                  ffi/cuda/reply.cu ffi/cuda/combine.cu ffi/cuda/probes.cu ffi/cuda/rank.cc)
   # With the runtime linked statically, the module imports where there is no driver.
   target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

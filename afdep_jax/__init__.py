@@ -1,5 +1,6 @@
 """The dispatch and combine exchange for Attention-FFN disaggregated mixture-of-experts models."""
 
+from afdep_jax._agenda import Request
 from afdep_jax._calls import Batch, combine, dispatch, overlap, receive, reply
 from afdep_jax._devices import split_devices
 from afdep_jax._errors import ExchangeError, PeerError, RouteError
@@ -14,6 +15,7 @@ __all__ = [
     "Link",
     "PeerError",
     "RankStats",
+    "Request",
     "RouteError",
     "__version__",
     "combine",

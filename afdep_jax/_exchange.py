@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -15,12 +15,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from afdep_jax import _bootstrap, _windows
+from afdep_jax import _bootstrap, _checks, _windows
+from afdep_jax._agenda import Agenda, Request
 from afdep_jax._devices import check_meshes
-from afdep_jax._errors import ExchangeError
+from afdep_jax._errors import ExchangeError, PeerError
 from afdep_jax._link import Channel, Link, link_spec
 from afdep_jax._monitor import Monitor
-from afdep_jax._settings import ROLES, Role, Settings
+from afdep_jax._settings import ROLES, Role, Settings, whole_number
 
 Program = Callable[[Link], Any]
 
@@ -90,6 +91,7 @@ class Exchange:
         self._channel = Channel(number, settings, {"attention": attention_mesh, "ffn": ffn_mesh}, same_mesh)
         self._windows = _windows.Windows(number, settings, [*attention_mesh.devices.flat, *ffn_mesh.devices.flat])
         self._first_rank = {settings.place(rank)[0]: rank for rank in reversed(self._windows.ranks)}
+        self._agenda = Agenda(self._windows, self.check)
         self._monitor = Monitor(self._windows) if self._windows.ranks else None
         _open.add(self)
 
@@ -133,6 +135,8 @@ class Exchange:
             try:
                 with jax.set_mesh(self._channel.meshes[role]):
                     results[role] = programs[role](self.link(role))
+                    if role == "attention":
+                        self._agenda.finish_announcing()
                     self._drain(role)
                 arrays = [leaf for leaf in jax.tree.leaves(results[role]) if isinstance(leaf, jax.Array)]
                 jax.block_until_ready([array for array in arrays if not array.is_deleted()])
@@ -140,15 +144,39 @@ class Exchange:
                 errors.append(error)
                 self._fail(error, role)
 
-        if len(programs) == 2 and not self._channel.same_mesh:
-            self._in_threads(serve)
-        else:
-            for role in programs:
-                serve(role)
+        with self._agenda.run():
+            if len(programs) == 2 and not self._channel.same_mesh:
+                self._in_threads(serve)
+            else:
+                for role in programs:
+                    serve(role)
         if errors:
             raise errors[0]
         self.check()
         return results.get("attention"), results.get("ffn")
+
+    def begin(self, *, tokens: int, tag: int = 0) -> None:
+        """Announces a step to the FFN side's `requests`. Every attention process calls it before each step.
+
+        Args:
+            tokens: the most that a rank of this process will send in one exchange of the step.
+            tag: picks the FFN side's program. All attention processes must give the same.
+        """
+        self._require("begin", "attention")
+        tokens = whole_number("begin: tokens", tokens, 0, self._channel.settings.capacity)
+        self._agenda.announce(tokens, _checks.tag_number("begin", tag))
+
+    def requests(self) -> Iterator[Request]:
+        """Yields once for each step that the attention side begins. It waits with no device and no deadline.
+
+        It ends when the attention side has closed the exchange or, within `run`, has returned from its function.
+        """
+        self._require("requests", "ffn")
+        try:
+            yield from self._agenda.requests()
+        except PeerError as error:
+            self._fail(error, "ffn")  # the attention side would wait for this step
+            raise
 
     def check(self) -> None:
         """Raises the pending fault, if any. It reads host memory only, and waits for no program."""

@@ -48,6 +48,11 @@ def process_count() -> int:
     return distributed.global_state.num_processes
 
 
+def start_coordination_service(address: str, processes: int, shutdown_timeout: int) -> Any:
+    """What process 0 of `jax.distributed` would host."""
+    return _jax.get_distributed_runtime_service(address, processes, shutdown_timeout=shutdown_timeout)
+
+
 def new_cpu_devices(count: int) -> list[jax.Device]:
     """The devices of a new CPU client."""
     client: Any = xla_client.make_cpu_client(num_devices=count)

@@ -12,7 +12,7 @@ import jax
 
 from afdep_jax import _bootstrap, _internals, _native
 from afdep_jax._errors import ExchangeError
-from afdep_jax._settings import ROLES, Settings
+from afdep_jax._settings import ROLES, Role, Settings
 from afdep_jax._version import __version__
 
 # More than these add no bandwidth on an H100, and they leave the rest of the GPU to other streams.
@@ -31,6 +31,7 @@ class Windows:
         self.settings = settings
         self.ranks: dict[int, Any] = {}
         self.board: Any = None
+        self.agenda: Any = None
         self._number, self._devices = number, devices
         self._local = [rank for rank, device in enumerate(devices) if device.process_index == _internals.process_id()]
         self._processes = sorted({device.process_index for device in devices})
@@ -55,6 +56,14 @@ class Windows:
         _unfreed.append(self)
         _free_unused()
 
+    def processes_of(self, role: Role) -> dict[int, int]:
+        """Each process that has a rank of the role, and its first such rank."""
+        first: dict[int, int] = {}
+        for rank, device in enumerate(self._devices):
+            if self.settings.place(rank)[0] == role:
+                first.setdefault(device.process_index, rank)
+        return first
+
     def dead_ranks(self) -> list[int]:
         """Those whose process ended without closing."""
         dead = {pid for pid in set(self._pids) if not _is_running(pid)}
@@ -68,7 +77,7 @@ class Windows:
     def _free(self) -> None:
         for native in self.ranks.values():
             native.free()
-        self.ranks, self.board = {}, None
+        self.ranks, self.board, self.agenda = {}, None, None
 
     def _together(self, stage: str, step: Callable[[], Any]) -> dict[int, Any]:
         return _bootstrap.together(stage_key(self._number, stage), self._processes, step)
@@ -79,8 +88,7 @@ class Windows:
         self._pids = [hellos[device.process_index]["pid"] for device in self._devices]
         self._choose_sms([gpu for hello in hellos.values() for gpu in hello["gpus"]])
         _free_unused()
-        board_path = hellos[self._processes[0]]["board"]
-        posts = self._together("windows", lambda: self._allocate(board_path))
+        posts = self._together("windows", lambda: self._allocate(*hellos[self._processes[0]]["paths"]))
         handles = [bytes.fromhex(posts[device.process_index][str(rank)]) for rank, device in enumerate(self._devices)]
         self._together("mapped", lambda: [native.connect(handles) for native in self.ranks.values()])
 
@@ -96,7 +104,7 @@ class Windows:
                 # Under this setting CUDA reports the process's own share.
                 gpus.append([uuid.hex(), sms, "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ])
         if _internals.process_id() == self._processes[0]:
-            self.board = _native.cpu.Board()
+            self.board, self.agenda = _native.cpu.Board(), _native.cpu.Agenda()
         return {
             "agreed": {
                 "the afdep_jax build": f"{__version__} ({_native.SOURCE_SHA256[:12]})",
@@ -106,7 +114,7 @@ class Windows:
             "host": Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid"),
             "pid": os.getpid(),
             "gpus": gpus,
-            "board": self.board and self.board.path(),
+            "paths": self.board and [self.board.path(), self.agenda.path()],
         }
 
     def _check_host_memory(self) -> None:
@@ -129,10 +137,11 @@ class Windows:
                 f"a sender off the GPU; got {self.num_sms}"
             )
 
-    def _allocate(self, board_path: str) -> dict[int, str]:
+    def _allocate(self, board_path: str, agenda_path: str) -> dict[int, str]:
         if not self._local:
             return {}
         self.board = self.board or _native.cpu.Board(board_path)
+        self.agenda = self.agenda or _native.cpu.Agenda(agenda_path)
         for rank in self._local:
             device = self._devices[rank]
             options = _native.cpu.RankOptions(

@@ -1,9 +1,11 @@
 // afdep_jax._cpu: the CPU backend, and the host's side of what both backends share.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
 #include "bind_backend.h"
+#include "cpu/agenda.h"
 #include "cpu/host_board.h"
 #include "cpu/interrupts.h"
 #include "cpu/rank.h"
@@ -83,11 +85,28 @@ void bind_board(nb::module_& m) {
   m.def("interrupt_count", cpu::Interrupts::count);
 }
 
+void bind_agenda(nb::module_& m) {
+  using cpu::Agenda;
+  nb::class_<Agenda>(m, "Agenda")
+      .def(nb::init<>())
+      .def(nb::init<const std::string&>())
+      .def_ro_static("STEPS", &Agenda::kSteps)
+      .def("path", &Agenda::path)
+      .def("announce", &Agenda::announce)
+      .def("finish_run", &Agenda::finish_run)
+      .def("finished_run", &Agenda::finished_run)
+      .def("next", &Agenda::next)
+      .def("take", &Agenda::take)
+      .def("bell", &Agenda::bell)
+      .def("sleep", &Agenda::sleep, nb::call_guard<nb::gil_scoped_release>());
+}
+
 }  // namespace
 }  // namespace afd
 
 NB_MODULE(_cpu, m) {
   afd::bind_shapes(m);
   afd::bind_board(m);
+  afd::bind_agenda(m);
   afd::bind_backend<afd::cpu::Rank, afd::cpu::Rank::Stream>(m);
 }

@@ -14,7 +14,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+from afdep_jax import _internals, _settings
 from afdep_jax.launch import _children, _mps, visible_gpus
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -51,6 +53,7 @@ class Job:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.failures: dict[int, tuple[int, str]] = {}  # exit status and cause, in the order seen
         self.signal = 0
+        self.service: Any = None
 
     def start(self, arguments: argparse.Namespace, gpus: int, environment: dict[str, str]) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -66,6 +69,8 @@ class Job:
             command = [sys.executable, "-m", "afdep_jax.launch._rank", json.dumps(setup), arguments.script]
             stdin = subprocess.DEVNULL if rank else None
             self.processes.append(_children.start([*command, *arguments.args], env=environment, stdin=stdin))
+        # Here rather than in rank 0, whose exit would then abort the others. One rank may finish long before another.
+        self.service = _internals.start_coordination_service(address, arguments.ranks, _settings.MAX_TIMEOUT)
 
     def pass_on(self, number: int, frame: object) -> None:
         self.signal = number
@@ -102,9 +107,9 @@ class Job:
         return status
 
     def stop(self) -> None:
-        # Rank 0 goes last: it hosts the coordination service, without which the others abort noisily.
-        _children.stop(self.processes[1:])
-        _children.stop(self.processes[:1])
+        _children.stop(self.processes)
+        if self.service:
+            self.service.shutdown()
 
 
 def main() -> int:

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import runpy
-import signal
 import sys
 import traceback
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from afdep_jax import _exchange, _internals, _settings
+from afdep_jax import _exchange, _internals
 
 
 def join(setup: dict[str, Any]) -> None:
@@ -23,8 +22,7 @@ def join(setup: dict[str, Any]) -> None:
         setup["rank"],
         local_device_ids=setup["gpu"],
         cluster_detection_method="deactivate",
-        coordinator_bind_address=setup["address"],
-        shutdown_timeout_seconds=_settings.MAX_TIMEOUT,  # one rank may finish long before another
+        coordinator_bind_address="127.0.0.1:0",  # rank 0 insists on a service of its own, which no one uses
     )
     _internals.pin_gloo_to_loopback()
 
@@ -46,11 +44,6 @@ def fail(setup: dict[str, Any], error: BaseException) -> NoReturn:
         draft = Path(setup["report"] + ".draft")
         draft.write_text(json.dumps([status, cause]))
         draft.rename(setup["report"])
-        if setup["rank"] == 0:  # it hosts the coordination service, so it stays until the launcher ends it
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            while True:
-                signal.pause()
         os._exit(status)
 
 

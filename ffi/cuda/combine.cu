@@ -84,8 +84,7 @@ AFD_KERNEL combine_kernel(const Items items, const __grid_constant__ CombineArgs
   const Cursor cursor = turn.cursor;
   const Span span = Span::of_block(args.tokens, items.span_tokens, kSmall ? 1 : waves_for(args.tokens, e.shape));
   Summand<Codec, kVectors, kSmall> summand(e, args, items, span, cursor, warp());
-  bool well = turn.admits(e, args.ticket.sequence() == cursor.sequence);
-  turn.advance(e, e.control->finished);
+  bool well = turn.advance(e, e.control->finished, turn.admits(e, args.ticket.sequence() == cursor.sequence));
 
   // Headers lead their rows, so waiting for them costs nothing, and it keeps the other warps off the memory system.
   Header header;

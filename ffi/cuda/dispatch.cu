@@ -148,7 +148,7 @@ AFD_KERNEL dispatch_kernel(const Items items, const Divisor local_experts, const
     AFD_ROLLED for (int f = 0; f < e.peers; ++f) store_relaxed(e.outbox(f, cursor).flags + span.first + offset, cursor.flag());
   };
   send_in_waves(span.waves, span.visits_per_wave, items, !kSmall, move, flag);
-  turn.advance(e, e.control->started);
+  turn.advance(e, e.control->started, may_send());
 }
 
 template <int kVectors, bool kSmall>

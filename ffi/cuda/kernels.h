@@ -14,6 +14,8 @@ namespace afd::gpu {
 
 void dispatch(const Endpoint& e, const DispatchArgs& args, cudaStream_t stream);
 void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream);
+// Whether the call suits that kernel, which has then been launched.
+bool receive_small(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream);
 void reply(const Endpoint& e, const ReplyArgs& args, cudaStream_t stream);
 void combine(const Endpoint& e, const CombineArgs& args, cudaStream_t stream);
 void barrier(const Endpoint& e, const Windows& windows, cudaStream_t stream);
@@ -22,6 +24,7 @@ void copy(const Endpoint& e, void* to, const void* from, size_t bytes, cudaStrea
 // CUDA loads a kernel on first use, and that can block behind a waiting kernel. These load them beforehand.
 void load_dispatch(const Shape& shape);
 void load_receive(const Shape& shape);
+void load_receive_small(const Shape& shape);
 void load_reply(const Shape& shape);
 void load_combine(const Shape& shape);
 void load_probes();
@@ -36,9 +39,9 @@ inline void check(cudaError_t error, const char* action) {
 }
 
 template <class Kernel>
-void load(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "load a kernel on this GPU");
+void load(Kernel kernel, int most_shared_bytes = 0) {
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
+        "load a kernel on this GPU");
 }
 
 template <class... Args>

@@ -1,9 +1,54 @@
-// Receive: waits for every sender, sorts the slots by group, and copies rows from the boxes into the batch.
+// Receive: waits for every sender, sorts the slots by group, and copies rows from the boxes into the batch. The line
+// holds just the tokens that came, so time follows them and not the bound.
+#include "cuda/batch.cuh"
+#include "cuda/inbox.cuh"
 #include "cuda/kernels.h"
-#include "cuda/sort.cuh"
 
 namespace afd::gpu {
 namespace {
+
+constexpr int kMostBands = 8;
+
+// A tile has a thread for each slot.
+struct Geometry {
+  Groups::Size groups;
+  int32_t tile_tokens;
+  Divisor senders, top_k, spans;
+};
+
+// What the headers say.
+struct Line {
+  int32_t starts[kMaxRanks + 1];  // of each sender's tokens
+  int32_t most_tokens, tag;
+
+  AFD_DEVICE int tokens_of(int sender) const { return starts[sender + 1] - starts[sender]; }
+  // `index` must be in the line.
+  AFD_DEVICE Place locate(int index) const {
+    int sender = 0;
+    AFD_ROLLED while (index >= starts[sender + 1]) ++sender;
+    return {sender, index - starts[sender]};
+  }
+
+  // Rule 2, by one warp. Whether this lane's senders came, and suit the call.
+  AFD_DEVICE bool wait_for_headers(const Endpoint& e, const ReceiveArgs& args, Cursor cursor) {
+    int32_t expected = args.tag.value(), total = 0, most = 0;
+    bool well = true;
+    AFD_ROLLED for (int sender = lane(); sender - lane() < e.peers; sender += kLanes) {
+      Header header{};
+      if (sender < e.peers) well = well && wait_for_header(e, sender, cursor, header);
+      well = check_headers(e, args, cursor, sender, well, header, expected);
+      int end = header.tokens();
+      most = max(most, __reduce_max_sync(kAllLanes, end));
+      AFD_ROLLED for (int step = 1; step < min(e.peers, kLanes); step *= 2) {
+        if (const int below = __shfl_up_sync(kAllLanes, end, step); lane() >= step) end += below;
+      }
+      starts[sender + 1] = total + end;
+      if (e.peers > kLanes) total += __shfl_sync(kAllLanes, end, kLanes - 1);
+    }
+    if (lane() == 0) starts[0] = 0, most_tokens = most, tag = expected;
+    return well;
+  }
+};
 
 // One thread's slot of a tile.
 struct Slot {
@@ -22,72 +67,20 @@ struct Shared {
   Seat seats[kMostThreads];  // of the tile: for each token, those with a row first
 };
 
-// `kSmall` says that every sender must be small.
-template <int kVectors, bool kFp8, bool kSmall>
+template <bool kFp8>
 class Receiver {
  public:
-  using Part = Piece<kVectors, kFp8>;
+  using Part = Piece<kLargeVectors, kFp8>;
 
-  AFD_DEVICE Receiver(const Endpoint& e, const ReceiveArgs& args, const Items& items, const Sorting& sorting, Cursor cursor,
-                      Shared& shared, int32_t* counters)
-      : e_(e), args_(args), items_(items), sorting_(sorting), cursor_(cursor), shared_(shared), line_(shared.line),
-        groups_(sorting, counters),
-        // The last threads have the slots and the first warps the rows, so in a small exchange they work side by side.
-        tile_token_((blockDim.x - 1 - threadIdx.x) / sorting.top_k), tile_slot_((blockDim.x - 1 - threadIdx.x) % sorting.top_k) {}
+  AFD_DEVICE Receiver(const Endpoint& e, const ReceiveArgs& args, const Items& items, const Geometry& g, Cursor cursor,
+                      Shared& shared, int4* counters)
+      : e_(e), args_(args), items_(items), g_(g), cursor_(cursor), shared_(shared), line_(shared.line),
+        groups_(g.groups, counters), batch_(e, args),
+        // The last threads have the slots and the first warps the rows, so with few tokens they work side by side.
+        tile_token_((blockDim.x - 1 - threadIdx.x) / g.top_k), tile_slot_((blockDim.x - 1 - threadIdx.x) % g.top_k) {}
 
-  // Whether the block did its part. The answer is the same in all its threads.
-  AFD_DEVICE bool run(bool admitted) {
-    groups_.clear();
-    if (admitted && warp() == 0) well_ = shared_.line.wait_for_headers(e_, args_, cursor_);
-    if (admitted && warp() != 0) wipe_previous_routes();
-    if (!__syncthreads_and(admitted && well_)) return false;
-
-    const int tokens = line_.starts[e_.peers];
-    span_ = Span::of_block(tokens, (tokens + gridDim.x - 1) / sorting_.spans, kSmall ? 1 : waves_for(line_.most_tokens, e_.shape));
-    if (span_.waves > 1 && span_.count) span_.phase = line_.locate(span_.first).token;
-    Slot slot = fetch_slot(0);
-    well_ = groups_.count<kSmall ? 1 : 4>(e_, cursor_, line_, span_.first, args_.by_token);
-    enter(slot);
-    if (!__syncthreads_and(well_)) return false;
-
-    Source source = locate_item(tile_at(0), warp());
-    if (all_small() && source.row) source.part.read_box(e_.in, source.row, source.byte);  // a guess that it comes here
-    if (warp() == 1) shared_.used_rows = groups_.place();
-    Seat seat = take_seat(slot, 0);
-    __syncthreads();
-    if (shared_.used_rows > args_.rows) {
-      fail(e_, FaultKind::kTooManyRows, e_.rank, cursor_.sequence, shared_.used_rows, args_.rows);
-      return false;
-    }
-
-    if (warp() == warps() / 2) describe_batch();
-    if (args_.align > 1) pad_groups();
-    AFD_ROLLED for (int offset = 0;;) {
-      record(slot, seat, offset);
-      copy_tile(tile_at(offset), source);
-      offset += sorting_.tile_tokens;
-      if (offset >= span_.count) break;
-      slot = fetch_slot(offset);
-      groups_.close_tile();
-      enter(slot);
-      if (!__syncthreads_and(well_)) return false;
-      source = locate_item(tile_at(offset), warp());
-      seat = take_seat(slot, offset);
-      __syncthreads();
-    }
-    if (args_.by_token) blank_routes(shared_.used_rows, block(), blocks());
-    return true;
-  }
-
-  AFD_DEVICE void leave_empty() const {
-    if (block() == 0) {
-      AFD_ROLLED for (int g = threadIdx.x; g < args_.groups(e_.local_experts); g += blockDim.x) args_.group_sizes[g] = args_.counts[g] = 0;
-      *args_.tag_out = 0;
-    }
-    // Block 0 may have got through just as this one gave up, and this one cannot tell which rows were its own.
-    const bool alone = __syncthreads_or(!well_);
-    if (alone) fill_rows(0, args_.rows, kAllOnes);
-    if (args_.by_token) blank_routes(0, alone ? 0 : block(), alone ? 1 : blocks());
+  AFD_DEVICE void run() {
+    if (!fill()) batch_.leave_empty(!well_);
   }
 
  private:
@@ -100,26 +93,89 @@ class Receiver {
     Part part;
   };
 
-  AFD_DEVICE bool is_small(int sender) const { return kSmall || e_.in.is_small(line_.tokens_of(sender)); }
-  AFD_DEVICE bool all_small() const { return kSmall || e_.in.is_small(line_.most_tokens); }
-  AFD_DEVICE Span tile_at(int offset) const {
-    return Span::of(span_.first + offset, min(sorting_.tile_tokens, span_.count - offset), span_.waves, span_.phase);
+  // Whether the block did its part. The answer is the same in all its threads.
+  AFD_DEVICE bool fill() {
+    groups_.clear();
+    if (warp() == 0) well_ = shared_.line.wait_for_headers(e_, args_, cursor_);
+    if (warp() != 0) wipe_previous_routes(e_, cursor_, g_.senders);
+    if (!__syncthreads_and(well_)) return false;
+
+    const int tokens = line_.starts[e_.peers];
+    span_ = Span::of_block(tokens, (tokens + gridDim.x - 1) / g_.spans, waves_for(line_.most_tokens, e_.shape));
+    if (span_.waves > 1 && span_.count) span_.phase = line_.locate(span_.first).token;
+    Slot slot = fetch_slot(0);
+    well_ = count_slots();
+    enter(slot);
+    if (!__syncthreads_and(well_)) return false;
+
+    Source source = locate_item(tile_at(0), warp());
+    if (all_small() && source.row) source.part.read_box(e_.in, source.row, source.byte);  // a guess that it comes here
+    if (warp() == warps() / 2) shared_.used_rows = groups_.place();
+    Seat seat = take_seat(slot, 0);
+    __syncthreads();
+    if (!batch_.holds(shared_.used_rows, cursor_)) return false;
+
+    if (warp() == warps() / 2 && block() == blocks() - 1) batch_.describe(groups_, line_.tag);
+    if (threadIdx.x == blockDim.x / 4 && blockIdx.y == 0)
+      args_.plan.lists[blockIdx.x] = {cursor_.sequence, span_.visits_per_wave, static_cast<int16_t>(span_.waves), !all_small()};
+    batch_.pad(groups_, shared_.used_rows);
+    AFD_ROLLED for (int offset = 0;;) {
+      record(slot, seat, offset);
+      copy_tile(tile_at(offset), source);
+      offset += g_.tile_tokens;
+      if (offset >= span_.count) return true;
+      slot = fetch_slot(offset);
+      groups_.close_tile();
+      enter(slot);
+      if (!__syncthreads_and(well_)) return false;
+      source = locate_item(tile_at(offset), warp());
+      seat = take_seat(slot, offset);
+      __syncthreads();
+    }
   }
 
-  // All blocks read all routes, so they can be wiped only by the next receive, while it waits. The spare slot of
-  // their ring keeps the sender away until this exchange has been answered.
-  AFD_DEVICE void wipe_previous_routes() const {
-    const Cursor previous = cursor_.previous(e_.shape.depth);
-    const int crew = blocks() * (warps() - 1), each = max(crew / sorting_.senders, 1);
-    AFD_ROLLED for (int job = (warp() - 1) * blocks() + block(); job < each * e_.peers; job += crew) {
-      const Box box = e_.inbox(job % sorting_.senders, previous);
-      const Header header = read_header(box.header);
-      const uint32_t slots = header.belongs_to(previous.sequence) ? header.tokens() * e_.shape.top_k : 0;
-      AFD_ROLLED for (uint32_t i = job / sorting_.senders * kWarpSlots + 4 * lane(); i < slots; i += each * kWarpSlots) {
-        store_shared_words(box.experts + i, splat(kEmpty));
-        store_shared_words(box.weights + i, splat(kEmpty));
+  AFD_DEVICE bool is_small(int sender) const { return e_.in.is_small(line_.tokens_of(sender)); }
+  AFD_DEVICE bool all_small() const { return e_.in.is_small(line_.most_tokens); }
+  AFD_DEVICE Span tile_at(int offset) const {
+    return Span::of(span_.first + offset, min(g_.tile_tokens, span_.count - offset), span_.waves, span_.phase);
+  }
+
+  // Whether they all came. With many, a warp has several loads in flight.
+  AFD_DEVICE bool count_slots() const {
+    const int jobs = e_.peers * ceil_div<uint32_t>(line_.most_tokens * e_.shape.top_k, kWarpSlots);
+    return jobs <= warps() ? count_slots<1>(jobs) : count_slots<4>(jobs);
+  }
+
+  template <int kLoads>
+  AFD_DEVICE bool count_slots(int jobs) const {
+    AFD_ROLLED for (int job = warp(); job < jobs; job += kLoads * warps()) {
+      const uint32_t* from[kLoads];
+      int live[kLoads], earlier[kLoads], senders[kLoads];
+      uint4 words[kLoads];
+      AFD_UNROLLED for (int l = 0; l < kLoads; ++l) {
+        const int sender = senders[l] = (job + l * warps()) % g_.senders;
+        const int at = (job + l * warps()) / g_.senders * kWarpSlots + 4 * lane();
+        from[l] = e_.inbox(sender, cursor_).experts + at;
+        live[l] = line_.tokens_of(sender) * e_.shape.top_k - at;
+        earlier[l] = (span_.first - line_.starts[sender]) * e_.shape.top_k - at;
+        if (live[l] > 0) words[l] = load_shared_words(from[l]);  // relaxed: each word marks its own arrival
+      }
+      AFD_UNROLLED for (int l = 0; l < kLoads; ++l) {
+        if (live[l] <= 0) continue;
+        const auto arrived = [&] {
+          const uint4 v = words[l];
+          return !has_empty_word({v.x, live[l] > 1 ? v.y : 0, live[l] > 2 ? v.z : 0, live[l] > 3 ? v.w : 0});
+        };
+        const auto look = [&] { return words[l] = load_shared_words(from[l]), arrived(); };
+        if (!arrived() && !wait(e_, senders[l], cursor_, look)) return false;
+        // Words past the last slot are empty, and an empty word is in no group.
+        const uint32_t four[4] = {words[l].x, words[l].y, words[l].z, words[l].w};
+        AFD_UNROLLED for (int i = 0; i < 4; ++i) {
+          if (const int group = group_of(four[i], args_.by_token); group >= 0) groups_.count(group, i < earlier[l]);
+        }
       }
     }
+    return true;
   }
 
   AFD_DEVICE void load_slot(Slot& slot) const {
@@ -154,36 +210,15 @@ class Receiver {
 
   AFD_DEVICE int row_of(Seat seat) const { return seat.rank < 0 ? -1 : groups_.begin(seat.group) + seat.rank; }
 
-  // Writes a slot into the plan, and into the token layout's routes.
   AFD_DEVICE void record(const Slot& slot, Seat seat, int offset) const {
     if (blockIdx.y != 0 || tile_token_ >= tile_at(offset).visits()) return;
-    const int row = row_of(seat), expert = expert_of(slot.word), place = place_of(slot.word);
     const uint32_t visit = blockIdx.x * items_.list_visits() + span_.visit_of(offset + tile_token_);
-    const Plan& plan = args_.plan;
-    if (place == 0) plan.visits[visit] = {slot.place.token, static_cast<int16_t>(slot.place.sender), is_small(slot.place.sender)};
-    if (place < plan.width) plan.terms[visit * plan.width + place] = {row, bits_as<float>(slot.weight)};
-    if (expert >= 0) tally(&e_.control->expert_tokens[expert], 1);
-    if (args_.by_token && row >= 0) {
-      const int64_t at = int64_t{row} * e_.shape.top_k + tile_slot_;
-      args_.expert_ids[at] = expert;
-      args_.weights[at] = expert < 0 ? 0 : slot.weight;
-    }
-  }
-
-  // By one warp. The blocks share the work.
-  AFD_DEVICE void describe_batch() const {
-    if (blockIdx.y == 0)
-      args_.plan.lists[blockIdx.x] = {cursor_.sequence, span_.visits_per_wave, static_cast<int16_t>(span_.waves), !all_small()};
-    if (block() != 0) return;
-    *args_.tag_out = line_.tag;
-    AFD_ROLLED for (int g = lane(); g < args_.groups(e_.local_experts); g += kLanes) {
-      args_.counts[g] = groups_.size(g);
-      args_.group_sizes[g] = groups_.padded(groups_.size(g));
-    }
+    batch_.record(visit, tile_slot_, slot.word, slot.weight, row_of(seat));
+    if (tile_slot_ == 0) args_.plan.visits[visit] = {slot.place.token, static_cast<int16_t>(slot.place.sender), is_small(slot.place.sender)};
   }
 
   AFD_DEVICE Source locate_item(const Span& tile, int item) const {
-    Source source{tile.offset_of(item / items_.per_visit), byte_of<kVectors>(items_, item)};
+    Source source{tile.offset_of(item / items_.per_visit), byte_of<kLargeVectors>(items_, item)};
     if (source.offset < tile.count) {
       source.place = line_.locate(tile.first + source.offset);
       source.small = is_small(source.place.sender);
@@ -202,13 +237,7 @@ class Receiver {
       const int count = __popc(__ballot_sync(kAllLanes, row >= 0));
       if (!count) continue;
       if (!read || !source.part.arrived()) read_part(source);
-      AFD_ROLLED for (int first = 0; first < count; first += 4) {
-        int rows[4];
-        AFD_UNROLLED for (int r = 0; r < 4; ++r) rows[r] = __shfl_sync(kAllLanes, row, first + r);
-        AFD_UNROLLED for (int r = 0; r < 4; ++r) {
-          if (rows[r] >= 0) source.part.write_array(e_.in, args_.x, args_.scales, rows[r], source.byte, CachePolicy::of(!source.small));
-        }
-      }
+      scatter<4>(e_, args_, source.part, source.byte, row, count, CachePolicy::of(!source.small));
       Part::leave_box(e_.in, source.row, source.byte, source.small);
     }
   }
@@ -224,86 +253,54 @@ class Receiver {
     if (!well_) source.part = Part::filled(kAllOnes);
   }
 
-  AFD_DEVICE void fill_rows(int64_t first, int64_t end, uint32_t word) const {
-    const int64_t pairs = e_.in.row_bytes / 8, scales = e_.in.scales;
-    AFD_ROLLED for (int64_t i = first * pairs + threadIdx.x; i < end * pairs; i += blockDim.x) reinterpret_cast<uint2*>(args_.x)[i] = {word, word};
-    AFD_ROLLED for (int64_t i = first * scales + threadIdx.x; i < end * scales; i += blockDim.x) args_.scales[i] = word;
-  }
-
-  AFD_DEVICE void pad_groups() const {
-    AFD_ROLLED for (int g = block(); g < e_.local_experts; g += blocks()) {
-      fill_rows(groups_.begin(g) + groups_.size(g), groups_.begin(g) + groups_.padded(groups_.size(g)), 0);
-    }
-  }
-
-  // In the token layout, rows past the live ones have no experts.
-  AFD_DEVICE void blank_routes(int64_t first_row, int share, int shares) const {
-    const int64_t top_k = e_.shape.top_k;
-    AFD_ROLLED for (int64_t i = first_row * top_k + share * blockDim.x + threadIdx.x; i < args_.rows * top_k; i += shares * blockDim.x) {
-      args_.expert_ids[i] = -1;
-      args_.weights[i] = 0;
-    }
-  }
-
   const Endpoint& e_;
   const ReceiveArgs& args_;
   const Items& items_;
-  const Sorting& sorting_;
+  const Geometry& g_;
   const Cursor cursor_;
   Shared& shared_;
   const Line& line_;
   const Groups groups_;
+  const Batch batch_;
   const int tile_token_, tile_slot_;
   Span span_;
   bool well_ = true;  // until this thread gives up a wait
 };
 
-template <int kVectors, bool kFp8, bool kSmall>
-AFD_KERNEL receive_kernel(const __grid_constant__ Items items, const __grid_constant__ Sorting sorting,
+template <bool kFp8>
+AFD_KERNEL receive_kernel(const __grid_constant__ Items items, const __grid_constant__ Geometry g,
                           const __grid_constant__ ReceiveArgs args, const __grid_constant__ Endpoint e) {
   __shared__ Shared shared;
   extern __shared__ int4 counters[];
   const Turn turn(e, e.control->started);
-  const bool admitted = turn.admits(e, may_start(turn.cursor.sequence, finished_exchanges(e), e.shape.depth));
-  turn.advance(e, e.control->started);
-  Receiver<kVectors, kFp8, kSmall> receiver(e, args, items, sorting, turn.cursor, shared, &counters->x);
-  if (!receiver.run(admitted)) receiver.leave_empty();
+  const bool in_order = may_start(turn.cursor.sequence, finished_exchanges(e), e.shape.depth);
+  if (!turn.advance(e, e.control->started, turn.admits(e, in_order))) return Batch(e, args).leave_empty(false);
+  Receiver<kFp8>(e, args, items, g, turn.cursor, shared, counters).run();
 }
 
-template <int kVectors, bool kSmall>
-auto kernel_for(bool fp8) {
-  return fp8 ? receive_kernel<kVectors, true, kSmall> : receive_kernel<kVectors, false, kSmall>;
-}
-
-auto kernel_for(bool fp8, bool small, int vectors) {
-  if (!small) return kernel_for<kLargeVectors, false>(fp8);
-  return with_vectors(vectors, [&](auto v) { return kernel_for<v, true>(fp8); });
-}
+auto kernel_for(bool fp8) { return fp8 ? receive_kernel<true> : receive_kernel<false>; }
 
 }  // namespace
 
 Tiling receive_tiling(const Endpoint& e, int tokens) {
-  Tiling tiling = Tiling::of({.tokens = e.peers * tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks, .small = e.in.is_small(tokens)});
-  // If that can be, the warps that have the span's slots are others than those that count routes and move rows.
-  const int64_t counting = e.peers * ceil_div<int64_t>(int64_t{tokens} * e.shape.top_k, kWarpSlots);
-  const int64_t sorting = ceil_div<int64_t>(int64_t{tiling.items.list_visits()} * e.shape.top_k, kLanes);
-  tiling.warps = std::min<int64_t>(std::max<int64_t>(counting, tiling.warps) + sorting, kMostWarps);
-  return tiling;
+  return Tiling::of({.tokens = e.peers * tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks, .small = e.in.is_small(tokens)});
 }
 
 void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
-  const Tiling tiling = receive_tiling(e, args.tokens);
-  const Sorting sorting = Sorting::of(e, args, tiling);
-  launch(kernel_for(e.shape.fp8, e.in.is_small(args.tokens), tiling.vectors), dim3(tiling.spans, tiling.shares), tiling.warps,
-         4 * Sorting::counters(sorting.groups, sorting.bands), stream, tiling.items, sorting, args, e);
+  if (receive_small(e, args, stream)) return;
+  const int spans = receive_tiling(e, args.tokens).spans;
+  const Tiling tiling = Tiling::of({.tokens = e.peers * args.tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks,
+                                    .small = e.in.is_small(args.tokens), .spans = spans, .fewest_vectors = kLargeVectors});
+  const int room = kBandTokens * std::min(kMostBands, kMaxExperts / Groups::Size::of(e, args, 1).groups);
+  const int tile = std::min({tiling.items.list_visits(), kMostThreads / e.shape.top_k, room});
+  const Geometry g{Groups::Size::of(e, args, ceil_div(tile, kBandTokens)), tile - tile % Plan::kMaxWaves,
+                   Divisor::of(e.peers), Divisor::of(e.shape.top_k), Divisor::of(spans)};
+  launch(kernel_for(e.shape.fp8), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(), stream, tiling.items, g, args, e);
 }
 
 void load_receive(const Shape& shape) {
-  for (const int vectors : {1, 2, 4})
-    for (const bool small : {false, true})
-      check(cudaFuncSetAttribute(kernel_for(shape.fp8, small, vectors), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 4 * Sorting::counters(kMaxExperts, 1)),
-            "load a kernel on this GPU");
+  load(kernel_for(shape.fp8), Groups::kMostBytes);
+  load_receive_small(shape);
 }
 
 }  // namespace afd::gpu

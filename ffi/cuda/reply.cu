@@ -87,7 +87,7 @@ AFD_KERNEL reply_kernel(const Items items, const __grid_constant__ ReplyArgs arg
     if (visit.token >= 0) store_relaxed(e.outbox(visit.sender, cursor).flags + visit.token, cursor.flag());
   };
   send_in_waves(kSmall ? 1 : list.waves, list.visits_per_wave, items, flagged, move, flag);
-  turn.advance(e, e.control->finished);
+  turn.advance(e, e.control->finished, true);
 }
 
 template <int kVectors, bool kSmall>

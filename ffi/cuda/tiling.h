@@ -57,6 +57,7 @@ struct Tiling {
     bool small;  // or else a block has whole rows, so that it can flag them
     int spare_warps = 0;  // wanted for other work than rows
     int spans = 0;        // if they are given
+    int fewest_vectors = 1;
   };
 
   // Pieces are as small as they can be while each has a warp to itself, since that is the shortest path.
@@ -64,7 +65,7 @@ struct Tiling {
     const int64_t tokens = std::max(r.tokens, 1), movers = r.blocks * (kMostWarps - r.spare_warps);
     Tiling t{};
     int pieces;
-    for (t.vectors = r.small ? 1 : kLargeVectors;; t.vectors *= 2) {
+    for (t.vectors = r.small ? r.fewest_vectors : kLargeVectors;; t.vectors *= 2) {
       pieces = ceil_div(r.row_bytes, t.vectors * kWarpBytes);
       if (t.vectors == kLargeVectors || pieces == 1 || tokens * pieces <= movers) break;
     }

@@ -29,12 +29,13 @@ struct Turn {
 
   // Advances this block's cursor, and a share of those of the blocks that this grid does not have. Kernels do this
   // when no one waits for them: last if they send, and first if they wait.
-  AFD_DEVICE void advance(const Endpoint& e, Cursor* cursors) const {
-    __syncthreads();  // every warp has read the old one
-    if (!working(e) || warp() != warps() - 1) return;
-    AFD_ROLLED for (int b = block() + lane() * blocks(); b < e.blocks; b += kLanes * blocks()) {
-      cursors[b] = cursor.next(e.shape.depth);
+  // Gives whether the whole block was admitted, as another block may fail the exchange between two warps' looks.
+  AFD_DEVICE bool advance(const Endpoint& e, Cursor* cursors, bool admitted) const {
+    admitted = __syncthreads_and(admitted);  // and every warp has read the old cursor
+    if (admitted && warp() == 1) {
+      AFD_ROLLED for (int b = block() + lane() * blocks(); b < e.blocks; b += kLanes * blocks()) cursors[b] = cursor.next(e.shape.depth);
     }
+    return admitted;
   }
 };
 
