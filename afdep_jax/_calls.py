@@ -129,7 +129,7 @@ def receive(
 
     groups = (1 if by_token else settings.local_experts,)
     routes = (rows if by_token else 0, settings.top_k)
-    tag_operands, tag_attributes = _checks.tag_arguments("receive", tag)
+    tag_operands, tag_attributes = _checks.tag_arguments("receive", tag, optional=True)
     order, plan, x, scales, group_sizes, counts, expert_ids, weights, sent_tag = call(
         "receive",
         link,
@@ -211,7 +211,7 @@ def overlap(link: Link, fn: Callable[..., T], *args: Any) -> tuple[Link, T]:
 
 def _tie(link: Link, tree: T) -> tuple[Link, T]:
     leaves, structure = jax.tree.flatten(tree)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and leaf.size}
     order, arrays = jax.lax.optimization_barrier((link._order, arrays))
     tied = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
     return dataclasses.replace(link, _order=order), jax.tree.unflatten(structure, tied)

@@ -57,10 +57,10 @@ def tag_number(call: str, tag: Any) -> int:
     return whole_number(f"{call}: tag", tag, -INT32_MAX - 1, INT32_MAX)
 
 
-def tag_arguments(call: str, tag: Any) -> tuple[list[jax.Array], dict[str, Any]]:
+def tag_arguments(call: str, tag: Any, optional: bool = False) -> tuple[list[jax.Array], dict[str, Any]]:
     """A tag as operands and attributes. One that is known now costs the kernel no load."""
-    if tag is None:
+    if tag is None and optional:
         return [], {"traced_tag": False}
-    if isinstance(tag, numbers.Number):
+    if tag is None or isinstance(tag, numbers.Number):
         return [], {"traced_tag": False, "tag": tag_number(call, tag)}
     return [array(call, "tag", tag, (), jnp.integer).astype(jnp.int32)], {"traced_tag": True}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -58,7 +59,8 @@ def call(
     """The link's next order word, and then the results. ffi/handlers.h lists each call's buffers."""
     return _PRIMITIVES[name].bind(
         link._order,
-        *operands,
+        # jax 0.11.2 crashes while compiling a shard_map that uses an empty argument. This leaves such a one unused.
+        *(operand if operand.size else jnp.zeros(operand.shape, operand.dtype) for operand in operands),
         results=tuple((shape, np.dtype(dtype)) for shape, dtype in results),
         exchange=link._channel.number,
         ffn=role == "ffn",

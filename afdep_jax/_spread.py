@@ -15,7 +15,9 @@ def dispatch(per_rank: Callable[..., Link], link: Link, arrays: list[jax.Array],
     """`arrays` are x, expert_ids, weights and perhaps scales."""
     mesh = link._channel.meshes["attention"]
     whole = len(arrays[0]), jax.typeof(arrays[0]).sharding.spec
-    if padding := -whole[0] % mesh.size:
+    # No rank's share is empty, since jax 0.11.2 crashes while compiling a shard_map that has an empty argument.
+    padding = -whole[0] % mesh.size if whole[0] else mesh.size
+    if padding:
         if not jnp.issubdtype(arrays[1].dtype, jnp.signedinteger):
             arrays[1] = _signed(arrays[1])
         arrays = [
