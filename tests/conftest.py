@@ -1,8 +1,10 @@
 """Where tests run.
 
 `pool` is a process for each rank: on CUDA if there is a GPU, and otherwise on CPU. `world` runs a test there, and
-again with all ranks in one process: on virtual CPU devices, and on GPUs if there are several. Tests that run on CUDA
-have the `cuda` marker. The pytest process itself never uses a GPU.
+again with all ranks in one process: on virtual CPU devices, and on GPUs if there are several. `backend` is just one
+place, for tests to which processes make no difference: the pool if there is a GPU, and otherwise this process.
+
+Tests that run on CUDA have the `cuda` marker. The pytest process itself never uses a GPU.
 """
 
 import os
@@ -48,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _uses_pool(item):
     world = item.callspec.params.get("world") if hasattr(item, "callspec") else None
-    return "pool" in item.fixturenames or world in ("pool", "gpus_in_process")
+    on_backend = GPUS > 0 and "backend" in item.fixturenames
+    return on_backend or "pool" in item.fixturenames or world in ("pool", "gpus_in_process")
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +76,11 @@ def in_process():
 @pytest.fixture
 def world(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def backend(request):
+    return request.getfixturevalue("pool" if GPUS else "in_process")
 
 
 @pytest.fixture
