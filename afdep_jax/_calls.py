@@ -203,6 +203,7 @@ def overlap(link: Link, fn: Callable[..., T], *args: Any) -> tuple[Link, T]:
     """Runs `fn(*args)` after the link's last call and before its next. Otherwise XLA may move it ahead of a send.
 
     Only work that depends on the arrays in `args` is held back, so pass `fn` its inputs rather than closing over them.
+    On a CPU, jax 0.10 ignores the order unless XLA_FLAGS has `--xla_disable_hlo_passes=cse_barrier_expander`.
     """
     _checks.check_link("overlap", link)
     link, args = _tie(link, args)
