@@ -6,6 +6,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,8 +20,10 @@ _POLL_MS = 500  # Ctrl-C is heard between polls
 _gathers = itertools.count()
 
 
-def gather(value: Any, key: str | None = None, processes: Sequence[int] | None = None) -> list[Any]:
-    """Posts a JSON value, and waits for that of each of `processes` (by default, of all)."""
+def gather(
+    value: Any, key: str | None = None, processes: Sequence[int] | None = None, pids: dict[int, int] | None = None
+) -> list[Any]:
+    """Posts a JSON value, and waits for that of each of `processes` (by default, of all), or for its pid to end."""
     store, text = _internals.store(), json.dumps(value)
     if store is None:
         return [json.loads(text)]
@@ -28,7 +31,7 @@ def gather(value: Any, key: str | None = None, processes: Sequence[int] | None =
     store.key_value_set(f"afdep_jax/{key}/{_internals.process_id()}", text)
     deadline = time.monotonic() + PATIENCE_SECONDS
     everyone = range(_internals.process_count()) if processes is None else processes
-    return [json.loads(_await(store, key, process, deadline)) for process in everyone]
+    return [json.loads(_await(store, key, process, (pids or {}).get(process), deadline)) for process in everyone]
 
 
 @contextlib.contextmanager
@@ -37,15 +40,19 @@ def sharing_errors(key: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        gather({"error": [type(error).__name__, str(error)]}, key, [])
+        gather(_error_post(error), key, [])
         raise
 
 
-def together(key: str, processes: Sequence[int], step: Callable[[], Any]) -> dict[int, Any]:
+def together(key: str, processes: Sequence[int], step: Callable[[], Any], pids: dict[int, int]) -> dict[int, Any]:
     """Each process's result of `step`. If it raises in one process, it raises in all."""
-    with sharing_errors(key):
+    try:
         result = step()
-    posts = dict(zip(processes, gather({"result": result}, key, processes), strict=True))
+    except Exception as error:
+        # The others' steps may still need what this process is about to free, and would fail for the wrong reason.
+        gather(_error_post(error), key, processes, pids)
+        raise
+    posts = dict(zip(processes, gather({"result": result}, key, processes, pids), strict=True))
     for process, post in posts.items():
         if "error" in post:
             name, message = post["error"]
@@ -54,13 +61,28 @@ def together(key: str, processes: Sequence[int], step: Callable[[], Any]) -> dic
     return {process: post["result"] for process, post in posts.items()}
 
 
-def _await(store: Any, key: str, process: int, deadline: float) -> str:
+def is_running(pid: int) -> bool:
+    try:
+        status = Path(f"/proc/{pid}/stat").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return status.rpartition(b") ")[2][:1] not in (b"Z", b"X")
+
+
+def _error_post(error: Exception) -> dict[str, list[str]]:
+    return {"error": [type(error).__name__, str(error)]}
+
+
+def _await(store: Any, key: str, process: int, pid: int | None, deadline: float) -> str:
     while time.monotonic() < deadline:
+        died = pid is not None and not is_running(pid)  # before the look, since it may have posted first
         try:
             return store.blocking_key_value_get(f"afdep_jax/{key}/{process}", _POLL_MS)
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
+        if died:
+            raise ExchangeError(f"process {process} died before it reached '{key}'")
     raise ExchangeError(
         f"process {process} did not reach '{key}' within {PATIENCE_SECONDS} s. "
         "Every process must construct every Exchange, in the same order"

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -137,7 +138,7 @@ class Exchange:
                     results[role] = programs[role](self.link(role))
                     if role == "attention":
                         self._agenda.finish_announcing()
-                    self._drain(role)
+                    self._last_program(role).block_until_ready()
                 arrays = [leaf for leaf in jax.tree.leaves(results[role]) if isinstance(leaf, jax.Array)]
                 jax.block_until_ready([array for array in arrays if not array.is_deleted()])
             except BaseException as error:
@@ -201,8 +202,7 @@ class Exchange:
         if self._channel.closed:
             return
         try:
-            for role in self.roles:
-                self._drain(role)
+            self._drain()
         except BaseException as error:
             self._fail(error)
             raise
@@ -242,13 +242,27 @@ class Exchange:
         with jax.set_mesh(mesh):
             return jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.zeros(1, np.uint32))
 
-    def _drain(self, role: Role) -> None:
+    def _last_program(self, role: Role) -> jax.Array:
         """A device runs its programs in order, so this one ends after all that are queued, results or none."""
         with jax.set_mesh(self._channel.meshes[role]):
-            jnp.invert(self._order_words(role)).block_until_ready()
+            return jnp.invert(self._order_words(role))
+
+    def _drain(self) -> None:
+        """Of both roles at once, since either may be waiting for the other."""
+        busy: dict[Role, Any] = {role: self._last_program(role) for role in self.roles}
+        while len(busy) > 1:
+            for role in [role for role, last in busy.items() if last.is_ready()]:
+                self._windows.set_finished(role, True)
+                del busy[role]
+            time.sleep(0.001)
+        jax.block_until_ready(busy)
 
     def _in_threads(self, serve: Callable[[Role], None]) -> None:
-        threads = [threading.Thread(target=serve, args=[role], name=f"afdep_jax {role}", daemon=True) for role in ROLES]
+        def work(role: Role) -> None:
+            serve(role)
+            self._windows.set_finished(role, True)
+
+        threads = [threading.Thread(target=work, args=[role], name=f"afdep_jax {role}", daemon=True) for role in ROLES]
         try:
             for thread in threads:
                 thread.start()
@@ -257,6 +271,8 @@ class Exchange:
         except BaseException as error:
             self._fail(error)
             raise
+        for role in ROLES:
+            self._windows.set_finished(role, False)
 
 
 @atexit.register

@@ -23,7 +23,7 @@ class Monitor:
     """Watches one exchange from a thread of its own, so that faults are logged and peers freed at once."""
 
     def __init__(self, windows: Windows) -> None:
-        self._windows, self._settings, self._board = windows, windows.settings, windows.board
+        self._windows, self._settings = windows, windows.settings
         self._local = list(windows.ranks)
         self._lock = threading.Lock()
         self._failure: PeerError | None = None
@@ -34,15 +34,21 @@ class Monitor:
         cpu.watch_interrupts()
         self._thread.start()
 
+    @property
+    def _board(self) -> Any:
+        return self._windows.board  # not kept here, where an error's traceback would keep it mapped
+
     def check(self) -> None:
         with self._lock:
             if failure := self._peer_error():
                 self._failure_raised = True
                 raise PeerError(str(failure), failure.role, failure.rank)
-            for rank in self._local:
-                if error := self._route_error(rank):
-                    self._board.clear_route_fault(rank)
-                    raise error
+            # One error stands for all, so that the next exchange starts clean. Each has been logged.
+            errors = [error for rank in self._local if (error := self._route_error(rank))]
+            for error in errors:
+                self._board.clear_route_fault(error.rank)
+            if errors:
+                raise errors[0]
 
     def fail(self, error: BaseException, rank: int | None = None) -> None:
         """Fails the exchange because of an exception here, which frees every rank that waits."""
@@ -68,6 +74,7 @@ class Monitor:
         interrupts, polls_left = cpu.interrupt_count(), 0
         before: list[int] = []
         while not self._stop.wait(POLL_SECONDS):
+            cpu.watch_interrupts()  # any signal.signal(SIGINT, ...), such as asyncio's, displaces the watch
             now = [self._board.waiting_at(rank) for rank in self._local]
             waiting = [rank for rank, old, new in zip(self._local, before, now, strict=False) if old != new]
             if polls_left and waiting:
@@ -122,7 +129,7 @@ class Monitor:
             _Kind.wrong_tag: f"{who} sent tag {seen} in {when}, but {witness} called receive(tag={expected})",
             _Kind.stale_link: f"{who} used a stale link at {when}: each call needs the link that the last one returned",
             _Kind.timeout: f"{who} did not answer within timeout={self._settings.timeout:g} s; {witness} was at {when}",
-            _Kind.peer_closed: f"{who} closed early, while {witness} was waiting for it in {when}",
+            _Kind.peer_closed: f"{who} finished or closed early, while {witness} was waiting for it in {when}",
             _Kind.died: f"{who} died: its process ended without closing the exchange",
             _Kind.raised: f"{who} raised {self._board.message(rank).decode(errors='replace')}",
             _Kind.interrupted: f"{who} was interrupted by Ctrl-C",

@@ -35,6 +35,7 @@ class Windows:
         self._number, self._devices = number, devices
         self._local = [rank for rank, device in enumerate(devices) if device.process_index == _internals.process_id()]
         self._processes = sorted({device.process_index for device in devices})
+        self._pid_of: dict[int, int] = {}
         try:
             self._open()
         except BaseException:
@@ -46,7 +47,14 @@ class Windows:
         """Tells the peers that this process's ranks will neither send nor touch a window again."""
         for rank, native in self.ranks.items():
             native.disconnect()
-            self.board.close(rank)
+            self.board.close(rank, True)
+
+    def set_finished(self, role: Role, finished: bool) -> None:
+        """Where all ranks are in this process, a wait for a role that will send no more can fail at once."""
+        if len(self.ranks) == len(self._devices):
+            for rank in self.ranks:
+                if self.settings.place(rank)[0] == role:
+                    self.board.close(rank, finished)
 
     def free(self) -> None:
         """CUDA forbids freeing a window that a peer has mapped. If a peer is slow, a later exchange frees it."""
@@ -66,13 +74,13 @@ class Windows:
 
     def dead_ranks(self) -> list[int]:
         """Those whose process ended without closing."""
-        dead = {pid for pid in set(self._pids) if not _is_running(pid)}
+        dead = {pid for pid in set(self._pids) if not _bootstrap.is_running(pid)}
         return [rank for rank, pid in enumerate(self._pids) if pid in dead and not self.board.closed(rank)]
 
     def _in_use(self) -> bool:
         if not self.ranks or self._devices[0].platform == "cpu":
             return False
-        return any(not self.board.closed(rank) and _is_running(pid) for rank, pid in enumerate(self._pids))
+        return any(not self.board.closed(rank) and _bootstrap.is_running(pid) for rank, pid in enumerate(self._pids))
 
     def _free(self) -> None:
         for native in self.ranks.values():
@@ -80,12 +88,14 @@ class Windows:
         self.ranks, self.board, self.agenda = {}, None, None
 
     def _together(self, stage: str, step: Callable[[], Any]) -> dict[int, Any]:
-        return _bootstrap.together(stage_key(self._number, stage), self._processes, step)
+        return _bootstrap.together(stage_key(self._number, stage), self._processes, step, self._pid_of)
 
     def _open(self) -> None:
         hellos = self._together("settings", self._introduce)
-        _check_agreement(hellos)
-        self._pids = [hellos[device.process_index]["pid"] for device in self._devices]
+        # A process may be alone in thinking that it has no rank.
+        _check_agreement({**hellos, _internals.process_id(): self._hello})
+        self._pid_of = {process: hello["pid"] for process, hello in hellos.items()}
+        self._pids = [self._pid_of[device.process_index] for device in self._devices]
         self._choose_sms([gpu for hello in hellos.values() for gpu in hello["gpus"]])
         _free_unused()
         posts = self._together("windows", lambda: self._allocate(*hellos[self._processes[0]]["paths"]))
@@ -105,7 +115,7 @@ class Windows:
                 gpus.append([uuid.hex(), sms, "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ])
         if _internals.process_id() == self._processes[0]:
             self.board, self.agenda = _native.cpu.Board(), _native.cpu.Agenda()
-        return {
+        self._hello = {
             "agreed": {
                 "the afdep_jax build": f"{__version__} ({_native.SOURCE_SHA256[:12]})",
                 **{name: str(value) for name, value in dataclasses.asdict(self.settings).items()},
@@ -116,6 +126,7 @@ class Windows:
             "gpus": gpus,
             "paths": self.board and [self.board.path(), self.agenda.path()],
         }
+        return self._hello
 
     def _check_host_memory(self) -> None:
         needed = self.settings.attention * self.bytes["attention"] + self.settings.ffn * self.bytes["ffn"]
@@ -180,11 +191,3 @@ def _free_unused() -> None:
     for windows in [windows for windows in _unfreed if not windows._in_use()]:
         _unfreed.remove(windows)
         windows._free()
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        status = Path(f"/proc/{pid}/stat").read_bytes()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    return status.rpartition(b") ")[2][:1] not in (b"Z", b"X")

@@ -49,6 +49,7 @@ void bind_backend(nb::module_& m) {
 
   m.attr("SOURCE_SHA256") = AFD_SOURCE_SHA256;
   m.def("window_bytes", [](const Shape& shape, bool ffn) { return window_bytes(shape, ffn, Rank::kHasSmallPath); });
+  m.def("handler_calls", [] { return Registry<Rank>::instance().lookups(); });
   m.def("handlers", [] {
     nb::dict capsules;
     for (const auto& [name, handler] : Handlers<Rank, StreamContext>::table())

@@ -37,12 +37,20 @@ class Registry {
 
   std::shared_ptr<Rank> find(Key key) {
     const std::lock_guard lock(mutex_);
+    ++lookups_;
     const auto found = ranks_.find(key);
     return found == ranks_.end() ? nullptr : found->second;
   }
 
+  // One for each call of a handler, so none for a graph that is replayed.
+  uint64_t lookups() {
+    const std::lock_guard lock(mutex_);
+    return lookups_;
+  }
+
  private:
   std::mutex mutex_;
+  uint64_t lookups_ = 0;
   std::map<Key, std::shared_ptr<Rank>> ranks_;
 };
 

@@ -48,7 +48,7 @@ class HostBoard {
 
   uint32_t waiting_at(int rank) const { return load_relaxed(&status(rank).waiting_at); }
   bool closed(int rank) const { return load_acquire(&status(rank).closed); }
-  void close(int rank) { store_release(&status(rank).closed, 1); }
+  void close(int rank, bool closed) { store_release(&status(rank).closed, closed); }
 
  private:
   Board& board() const { return *reinterpret_cast<Board*>(memory_.data()); }
