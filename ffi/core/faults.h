@@ -7,7 +7,8 @@
 namespace afd {
 
 // Fails the exchange for good. Waiting peers see it on the board; this rank sends nothing more.
-AFD_COLD void fail(const Endpoint& e, FaultKind kind, int peer, uint64_t sequence, int64_t seen = 0, int64_t expected = 0) {
+AFD_COLD void fail(const Endpoint& e, FaultKind kind, int peer, uint64_t sequence, int64_t seen = 0,
+                   int64_t expected = 0) {
   if (!claim(&e.control->gate, 0)) return;
   RankStatus& status = e.board->ranks[e.rank];
   status.kernel_fault = {kind, peer, seen, expected, sequence};
@@ -34,7 +35,9 @@ AFD_INLINE bool check_header(const Endpoint& e, const ReceiveArgs& args, int sen
                              uint64_t sequence) {
   const bool fits = static_cast<uint32_t>(header.tokens()) <= static_cast<uint32_t>(args.tokens);
   if (fits && header.tag() == tag) return true;
-  const FaultKind kind = !fits ? FaultKind::kTooManyTokens : args.tag.given ? FaultKind::kWrongTag : FaultKind::kTagsDiffer;
+  const FaultKind kind = !fits            ? FaultKind::kTooManyTokens
+                         : args.tag.given ? FaultKind::kWrongTag
+                                          : FaultKind::kTagsDiffer;
   fail(e, kind, sender, sequence, fits ? header.tag() : header.tokens(), fits ? tag : args.tokens);
   return false;
 }

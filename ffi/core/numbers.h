@@ -106,24 +106,28 @@ inline __attribute__((always_inline)) auto with_codec(Dtype dtype, F&& f) {
 struct Quantizer {
   float scale, inverse;
 
-  // Magnitudes are compared as bits, which orders them as numbers.
-  AFD_INLINE static uint32_t finite_magnitude(float value) {
-    const uint32_t magnitude = bits_as<uint32_t>(value) & 0x7fffffff;
-    return select(magnitude < 0x7f800000, magnitude, 0);
+  // Every value goes through this first. Adding value * 0 changes nothing else, not even the sign of zero.
+  AFD_INLINE static float infinity_to_nan(float value) { return fmaf(value, 0.0f, value); }
+
+  // Passes over a NaN.
+  AFD_INLINE static float larger(float largest, float value) {
+#ifdef __CUDA_ARCH__
+    return fmaxf(largest, fabsf(value));
+#else
+    return fabsf(value) > largest ? fabsf(value) : largest;
+#endif
   }
-  AFD_INLINE static Quantizer for_largest(uint32_t magnitude) {
-    const float largest = fmaxf(bits_as<float>(magnitude), 0x1p-100f);  // keeps both factors normal
+
+  AFD_INLINE static Quantizer for_largest(float largest) {
+    largest = larger(0x1p-100f, largest);  // keeps both factors normal
     return {largest / 448.0f, 448.0f / largest};
   }
 
-  // Adding value * 0 turns an infinity into NaN, and changes nothing else, not even the sign of zero.
-  AFD_INLINE float scaled(float value) const { return fmaf(value, 0.0f, value * inverse); }
-
   AFD_INLINE uint32_t pack(float low, float high) const {
 #ifdef __CUDA_ARCH__
-    return __nv_cvt_float2_to_fp8x2({scaled(low), scaled(high)}, __NV_SATFINITE, __NV_E4M3);
+    return __nv_cvt_float2_to_fp8x2({low * inverse, high * inverse}, __NV_SATFINITE, __NV_E4M3);
 #else
-    return narrow(scaled(low)) | narrow(scaled(high)) << 8;
+    return narrow(low * inverse) | narrow(high * inverse) << 8;
 #endif
   }
   AFD_INLINE static uint32_t narrow(float value) {

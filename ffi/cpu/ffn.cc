@@ -159,7 +159,8 @@ void Rank::reply(Stream, const ReplyArgs& args) {
   for (int v = 0; v < args.plan.lists[0].visits_per_wave; ++v) {
     const Plan::Visit visit = args.plan.visits[v];
     const Box box = e.outbox(visit.sender, cursor);
-    sum_terms(e, args, args.plan.terms + int64_t{v} * args.plan.width, e.mailboxes[visit.sender] + e.out.row_at(cursor, visit.token));
+    sum_terms(e, args, args.plan.terms + int64_t{v} * args.plan.width,
+              e.mailboxes[visit.sender] + e.out.row_at(cursor, visit.token));
     store_release(&box.flags[visit.token], cursor.flag());  // release: publishes the row
     if ((v + 1) % rows_per_wake == 0) wake(windows_.head(visit.sender));
   }

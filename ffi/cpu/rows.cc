@@ -48,11 +48,12 @@ AFD_INLINE void quantize_row(char* __restrict out, float* scales, const char* __
     const int pairs = std::min(kScaleColumns, hidden - at) / 2;
     const uint32_t* words = reinterpret_cast<const uint32_t*>(row) + at / Codec::kPerWord;
     float low[kScaleColumns / 2], high[kScaleColumns / 2];
-    uint32_t largest = 0;
+    float largest = 0;
+#pragma omp simd reduction(max : largest)
     for (int i = 0; i < pairs; ++i) {
-      low[i] = Codec::unpack(words[i * kWordsPerPair], 0);
-      high[i] = Codec::unpack(words[i * kWordsPerPair + kWordsPerPair - 1], 1);
-      largest = std::max(largest, std::max(Quantizer::finite_magnitude(low[i]), Quantizer::finite_magnitude(high[i])));
+      low[i] = Quantizer::infinity_to_nan(Codec::unpack(words[i * kWordsPerPair], 0));
+      high[i] = Quantizer::infinity_to_nan(Codec::unpack(words[i * kWordsPerPair + kWordsPerPair - 1], 1));
+      largest = Quantizer::larger(Quantizer::larger(largest, low[i]), high[i]);
     }
     const Quantizer quantizer = Quantizer::for_largest(largest);
     scales[at / kScaleColumns] = quantizer.scale;

@@ -75,7 +75,8 @@ inline bool wait_for_headers(const Endpoint& e, Cursor cursor, Header* headers) 
 inline const char* wait_for_row(const Endpoint& e, int peer, Cursor cursor, int token) {
   const Box box = e.inbox(peer, cursor);
   const auto arrived = [&] { return load_acquire(&box.flags[token]) == cursor.flag(); };
-  return wait_for(e, e.first_peer + peer, cursor.sequence, arrived) ? e.mailbox_of(peer) + e.in.row_at(cursor, token) : nullptr;
+  return wait_for(e, e.first_peer + peer, cursor.sequence, arrived) ? e.mailbox_of(peer) + e.in.row_at(cursor, token)
+                                                                    : nullptr;
 }
 
 inline void advance(Cursor& cursor, int depth) {

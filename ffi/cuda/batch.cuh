@@ -49,7 +49,8 @@ class Batch {
   AFD_DEVICE void leave_empty(bool gave_up) const {
     if (block() == 0) {
       *args_.tag_out = 0;
-      AFD_ROLLED for (int g = threadIdx.x; g < args_.groups(e_.local_experts); g += blockDim.x) args_.group_sizes[g] = args_.counts[g] = 0;
+      AFD_ROLLED for (int g = threadIdx.x; g < args_.groups(e_.local_experts); g += blockDim.x) args_.group_sizes[g] =
+          args_.counts[g] = 0;
     }
     // Block 0 may have got through just as this one gave up, and this one cannot tell which rows were its own.
     const bool alone = __syncthreads_or(gave_up);
@@ -60,13 +61,15 @@ class Batch {
  private:
   AFD_DEVICE void fill_rows(int64_t first, int64_t end, uint32_t word) const {
     const int64_t pairs = e_.in.row_bytes / 8, scales = e_.in.scales;
-    AFD_ROLLED for (int64_t i = first * pairs + threadIdx.x; i < end * pairs; i += blockDim.x) reinterpret_cast<uint2*>(args_.x)[i] = {word, word};
+    AFD_ROLLED for (int64_t i = first * pairs + threadIdx.x; i < end * pairs;
+                    i += blockDim.x) reinterpret_cast<uint2*>(args_.x)[i] = {word, word};
     AFD_ROLLED for (int64_t i = first * scales + threadIdx.x; i < end * scales; i += blockDim.x) args_.scales[i] = word;
   }
 
   AFD_DEVICE void blank_routes(int64_t first_row, int share, int shares) const {
     const int64_t top_k = e_.shape.top_k;
-    AFD_ROLLED for (int64_t i = first_row * top_k + share * blockDim.x + threadIdx.x; i < args_.rows * top_k; i += shares * blockDim.x) {
+    AFD_ROLLED for (int64_t i = first_row * top_k + share * blockDim.x + threadIdx.x; i < args_.rows * top_k;
+                    i += shares * blockDim.x) {
       args_.expert_ids[i] = -1;
       args_.weights[i] = 0;
     }

@@ -53,8 +53,8 @@ struct Verbatim {
   static constexpr int kVectors = kPieceVectors;
   Piece<kVectors, kFp8> piece;
 
-  AFD_DEVICE Verbatim(const Endpoint& e, const DispatchArgs& args, int token, int byte, CachePolicy policy) {
-    piece.read_array(e.out, args.x, args.scales, token, byte, policy);
+  AFD_DEVICE Verbatim(const Endpoint& e, const DispatchArgs& args, int token, int byte, Cache cache) {
+    piece.read_array(e.out, args.x + byte, args.scales, token, byte, cache);
   }
   AFD_DEVICE Piece<kVectors, kFp8> finish() const { return piece; }
 };
@@ -67,7 +67,7 @@ struct Quantized {
   static constexpr int kLanesPerScale = kScaleColumns / 16;
   uint4 raw[kVectors][kLoads] = {};
 
-  AFD_DEVICE Quantized(const Endpoint& e, const DispatchArgs& args, int64_t token, int byte, CachePolicy) {
+  AFD_DEVICE Quantized(const Endpoint& e, const DispatchArgs& args, int64_t token, int byte, Cache) {
     const int row_bytes = e.shape.hidden * kLoads;
     for (int v = 0; v < kVectors; ++v)
       for (int i = 0; i < kLoads; ++i)
@@ -79,18 +79,18 @@ struct Quantized {
     const int word = c / Codec::kPerWord;
     const uint4 from = raw[v][word / 4];
     const uint32_t words[4] = {from.x, from.y, from.z, from.w};
-    return Codec::unpack(words[word % 4], c % Codec::kPerWord);
+    return Quantizer::infinity_to_nan(Codec::unpack(words[word % 4], c % Codec::kPerWord));
   }
 
   AFD_DEVICE Piece<kVectors, true> finish() const {
     Piece<kVectors, true> piece{};
-AFD_UNROLLED
+    AFD_UNROLLED
     for (int v = 0; v < kVectors; ++v) {
-      uint32_t largest = 0;
-AFD_UNROLLED
-      for (int c = 0; c < 16; ++c) largest = max(largest, Quantizer::finite_magnitude(column(v, c)));
+      float halves[2] = {};
+      AFD_UNROLLED for (int c = 0; c < 16; ++c) halves[c % 2] = Quantizer::larger(halves[c % 2], column(v, c));
+      float largest = fmaxf(halves[0], halves[1]);
       for (int step = 1; step < kLanesPerScale; step *= 2)
-        largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
+        largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
       const Quantizer quantizer = Quantizer::for_largest(largest);
       const auto word = [&](int c) {
         return quantizer.pack(column(v, c), column(v, c + 1)) | quantizer.pack(column(v, c + 2), column(v, c + 3))
@@ -132,20 +132,21 @@ AFD_KERNEL dispatch_kernel(const Items items, const Divisor local_experts, const
     const int offset = span.offset_of(item / items.per_visit), token = span.first + offset;
     if (!kSmall && offset >= span.count) return;
     const int byte = byte_of<Source::kVectors>(items, item);
-    const Source source(e, args, token, byte, CachePolicy::of(!kSmall));
+    const Source source(e, args, token, byte, cache_for(kSmall));
     const Route route(e, args.ids, local_experts, token);
     auto piece = source.finish();
     if (kSmall) piece.avoid_empty_words();
     if (!may_send()) return;
     const size_t row = e.out.row_at(cursor, token, kSmall);
     AFD_ROLLED for (int f = 0; f < e.peers; ++f) {
-      if (route.slots_at(f)) piece.write_box(e.out, e.mailboxes[f] + row, byte);
+      if (route.slots_at(f)) piece.write_box(e.out, e.mailboxes[f] + row, byte, kSmall);
     }
   };
   const auto flag = [&](int visit) {
     const int offset = span.offset_of(visit);
     if (offset >= span.count || !may_send()) return;
-    AFD_ROLLED for (int f = 0; f < e.peers; ++f) store_relaxed(e.outbox(f, cursor).flags + span.first + offset, cursor.flag());
+    AFD_ROLLED for (int f = 0; f < e.peers; ++f)
+        store_relaxed(e.outbox(f, cursor).flags + span.first + offset, cursor.flag());
   };
   send_in_waves(span.waves, span.visits_per_wave, items, !kSmall, move, flag);
   turn.advance(e, e.control->started, may_send());
@@ -154,8 +155,10 @@ AFD_KERNEL dispatch_kernel(const Items items, const Divisor local_experts, const
 template <int kVectors, bool kSmall>
 auto kernel_for(const Shape& shape, bool quantize) {
   if (quantize)
-    return with_codec(shape.dtype, []<class Codec>(Codec) { return dispatch_kernel<Quantized<Codec, kVectors>, kSmall>; });
-  return shape.fp8 ? dispatch_kernel<Verbatim<kVectors, true>, kSmall> : dispatch_kernel<Verbatim<kVectors, false>, kSmall>;
+    return with_codec(shape.dtype,
+                      []<class Codec>(Codec) { return dispatch_kernel<Quantized<Codec, kVectors>, kSmall>; });
+  return shape.fp8 ? dispatch_kernel<Verbatim<kVectors, true>, kSmall>
+                   : dispatch_kernel<Verbatim<kVectors, false>, kSmall>;
 }
 
 auto kernel_for(const Shape& shape, bool quantize, bool small, int vectors) {

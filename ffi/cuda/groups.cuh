@@ -33,7 +33,9 @@ class Groups {
     AFD_ROLLED for (int i = threadIdx.x; i < size_.counters(); i += blockDim.x) counters_[i] = 0;
   }
 
-  AFD_DEVICE void count(int group, bool before_span) const { atomicAdd((before_span ? before() : others()) + group, 1); }
+  AFD_DEVICE void count(int group, bool before_span) const {
+    atomicAdd((before_span ? before() : others()) + group, 1);
+  }
 
   // The route check allows a token only one row in a group, so a band's tokens in a group are a set of 32 bits.
   AFD_DEVICE void enter(int group, uint32_t tile_token) const {
@@ -89,7 +91,7 @@ class Groups {
   }
 
  private:
-  AFD_DEVICE int32_t* before() const { return counters_; }                    // rows before the tile
+  AFD_DEVICE int32_t* before() const { return counters_; }                 // rows before the tile
   AFD_DEVICE int32_t* others() const { return counters_ + size_.groups; }  // true for the first tile only
   AFD_DEVICE int32_t* begins() const { return counters_ + 2 * size_.groups; }
   AFD_DEVICE int32_t* members(int band) const { return counters_ + (3 + band) * size_.groups; }

@@ -38,13 +38,17 @@ AFD_DEVICE void wipe_previous_routes(const Endpoint& e, Cursor cursor, Divisor s
 
 // Copies a piece to the rows that the first `lanes` lanes name. A negative row is none.
 template <int kAtOnce, class Part>
-AFD_DEVICE void scatter(const Endpoint& e, const ReceiveArgs& args, const Part& part, int byte, int row, int lanes,
-                        CachePolicy policy) {
+AFD_DEVICE void scatter(const Layout& in, const Part& part, typename Part::Column column, int byte, int row, int lanes,
+                        Cache cache) {
   AFD_ROLLED for (int first = 0; first < lanes; first += kAtOnce) {
     int rows[kAtOnce];
     AFD_UNROLLED for (int r = 0; r < kAtOnce; ++r) rows[r] = __shfl_sync(kAllLanes, row, first + r);
-    AFD_UNROLLED for (int r = 0; r < kAtOnce; ++r) {
-      if (rows[r] >= 0) part.write_array(e.in, args.x, args.scales, rows[r], byte, policy);
+    if (Part::aligned(in)) {
+      AFD_UNROLLED for (int r = 0; r < kAtOnce; ++r) if (rows[r] >= 0)
+          part.write_array(in, column, rows[r], byte, cache);
+    } else {
+      AFD_UNROLLED for (int r = 0; r < kAtOnce; ++r) if (rows[r] >= 0)
+          part.template write_array<false>(in, column, rows[r], byte, cache);
     }
   }
 }

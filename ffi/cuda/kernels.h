@@ -40,7 +40,8 @@ inline void check(cudaError_t error, const char* action) {
 
 template <class Kernel>
 void load(Kernel kernel, int most_shared_bytes = 0) {
-  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             most_shared_bytes),
         "load a kernel on this GPU");
 }
 

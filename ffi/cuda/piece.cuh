@@ -19,6 +19,8 @@ AFD_DEVICE uint4 never_empty(uint4 v) {
   return {never_empty(v.x), never_empty(v.y), never_empty(v.z), never_empty(v.w)};
 }
 
+constexpr AFD_INLINE Cache cache_for(bool small) { return small ? Cache::kKeep : Cache::kPassThrough; }
+
 // `byte` is where in the row this lane's first vector is. With FP8, the first lanes also hold a scale each.
 template <int kVectors, bool kFp8 = false>
 struct Piece {
@@ -26,7 +28,7 @@ struct Piece {
   uint32_t scale;
 
   AFD_DEVICE static bool has_vector(const Layout& l, int byte, int v) { return byte < l.row_bytes - v * kWarpBytes; }
-  AFD_DEVICE static int scale_index(int byte) { return byte / kWarpBytes * (kWarpBytes / kScaleColumns) + lane(); }
+  AFD_DEVICE static int scale_index(uint32_t byte) { return byte / kWarpBytes * (kWarpBytes / kScaleColumns) + lane(); }
   AFD_DEVICE static bool has_scale(const Layout& l, int byte) {
     return kFp8 && lane() < kVectors * kWarpBytes / kScaleColumns && scale_index(byte) < l.scales;
   }
@@ -35,7 +37,9 @@ struct Piece {
   }
   // Arrays have no padding, so an FP8 row may be aligned to 8 bytes only.
   AFD_DEVICE static bool aligned(const Layout& l) { return !kFp8 || l.row_bytes % 16 == 0; }
-  AFD_DEVICE static size_t row_at(const Layout& l, uint32_t row) { return size_t{row} * static_cast<uint32_t>(l.row_bytes); }
+  AFD_DEVICE static size_t row_at(const Layout& l, uint32_t row) {
+    return size_t{row} * static_cast<uint32_t>(l.row_bytes);
+  }
 
   AFD_DEVICE static Piece filled(uint32_t word) {
     Piece p;
@@ -44,12 +48,13 @@ struct Piece {
     return p;
   }
 
-  // Vectors past the row's end are left undefined.
-  AFD_DEVICE void read_array(const Layout& l, const char* rows, const uint32_t* scales, int row, int byte, CachePolicy policy) {
-    const char* from = rows + byte + row_at(l, row);
+  // `column` points at `byte` of the array's first row. Vectors past the row's end are left undefined.
+  AFD_DEVICE void read_array(const Layout& l, const char* column, const uint32_t* scales, int row, int byte,
+                             Cache cache) {
+    const char* from = column + row_at(l, row);
     if (aligned(l)) {
       for (int v = 0; v < kVectors; ++v)
-        if (has_vector(l, byte, v)) vectors[v] = load_once(from + v * kWarpBytes, policy);
+        if (has_vector(l, byte, v)) vectors[v] = load_once(from + v * kWarpBytes, cache);
     } else {
       for (int v = 0; v < kVectors; ++v) {
         const uint2 low = has_vector(l, byte, v) ? load8(from + v * kWarpBytes) : uint2{};
@@ -60,19 +65,25 @@ struct Piece {
     if (has_scale(l, byte)) scale = load4(scales + int64_t{row} * l.scales + scale_index(byte));
   }
 
-  AFD_DEVICE void write_array(const Layout& l, char* rows, uint32_t* scales, int row, int byte, CachePolicy policy) const {
-    char* to = rows + byte + row_at(l, row);
-    if (aligned(l)) {
-      for (int v = 0; v < kVectors; ++v)
-        if (has_vector(l, byte, v)) store_once(to + v * kWarpBytes, vectors[v], policy);
-    } else {
-      for (int v = 0; v < kVectors; ++v) {
-        uint2* halves = reinterpret_cast<uint2*>(to + v * kWarpBytes);
-        if (has_vector(l, byte, v)) halves[0] = {vectors[v].x, vectors[v].y};
-        if (has_vector(l, byte + 8, v)) halves[1] = {vectors[v].z, vectors[v].w};
-      }
+  // A lane's place in the first row of an array.
+  struct Column {
+    char* data;
+    uint32_t* scale;
+  };
+  AFD_DEVICE static Column column_of(char* rows, uint32_t* scales, int byte) {
+    return {pinned(rows + byte), kFp8 ? pinned(scales + scale_index(byte)) : nullptr};
+  }
+
+  template <bool kAligned = true>
+  AFD_DEVICE void write_array(const Layout& l, Column column, int row, int byte, Cache cache) const {
+    char* to = column.data + row_at(l, row);
+    for (int v = 0; v < kVectors; ++v) {
+      uint2* halves = reinterpret_cast<uint2*>(to + v * kWarpBytes);
+      if (kAligned && has_vector(l, byte, v)) store_once(halves, vectors[v], cache);
+      if (!kAligned && has_vector(l, byte, v)) halves[0] = {vectors[v].x, vectors[v].y};
+      if (!kAligned && has_vector(l, byte + 8, v)) halves[1] = {vectors[v].z, vectors[v].w};
     }
-    if (has_scale(l, byte)) scales[int64_t{row} * l.scales + scale_index(byte)] = scale;
+    if (has_scale(l, byte)) column.scale[size_t(uint32_t(row)) * uint32_t(l.scales)] = scale;
   }
 
   // Relaxed loads are enough: either each word is checked, or the row's flag has been acquired. Vectors past the
@@ -84,9 +95,11 @@ struct Piece {
   }
 
   // Relaxed stores are enough: either each word marks its own arrival, or a release follows.
-  AFD_DEVICE void write_box(const Layout& l, char* row, int byte) const {
-    for (int v = 0; v < kVectors; ++v)
-      if (has_vector(l, byte, v)) store_shared_words(row + byte + v * kWarpBytes, vectors[v]);
+  AFD_DEVICE void write_box(const Layout& l, char* row, int byte, bool small) const {
+    for (int v = 0; v < kVectors; ++v) {
+      if (has_vector(l, byte, v))
+        (small ? store_shared_words : store_held_words)(row + byte + v * kWarpBytes, vectors[v]);
+    }
     if (has_scale(l, byte)) store_relaxed(scale_in(l, row, byte), scale);
   }
 
@@ -94,7 +107,7 @@ struct Piece {
   // The sender writes here next only after a later kernel of this rank has answered it, and the end of this kernel
   // is a system-scope fence.
   AFD_DEVICE static void leave_box(const Layout& l, char* row, int byte, bool small) {
-    if (small) return filled(kEmpty).write_box(l, row, byte);
+    if (small) return filled(kEmpty).write_box(l, row, byte, true);
     __syncwarp();  // orders every lane's loads before the discard
     const int line = byte + lane() * (kLine - 16);
     if (lane() < kVectors * kWarpBytes / kLine && line + kLine <= l.row_bytes) discard_line(row + line);

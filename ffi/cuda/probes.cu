@@ -25,7 +25,7 @@ AFD_KERNEL copy_kernel(uint4* to, const uint4* from, size_t vectors) {
        first += gridDim.x * kInFlight * kMostThreads) {
     uint4 held[kInFlight];
     for (int i = 0; i < kInFlight; ++i)
-      if (const size_t at = first + i * kMostThreads; at < vectors) held[i] = load_once(from + at, CachePolicy::of(false));
+      if (const size_t at = first + i * kMostThreads; at < vectors) held[i] = load_once(from + at, Cache::kKeep);
     for (int i = 0; i < kInFlight; ++i)
       if (const size_t at = first + i * kMostThreads; at < vectors) to[at] = held[i];
   }

@@ -6,35 +6,58 @@
 
 namespace afd::gpu {
 
-// What a stream of data asks of the L2 cache. Large exchanges pass through, so as to leave it to the boxes.
-struct CachePolicy {
-  uint64_t bits;
+// Makes the compiler work a value out here and keep it. Left alone, it moves such work to the value's uses, which
+// come after a wait, when every instruction counts.
+template <class T>
+__device__ __forceinline__ T* pinned(T* p) {
+  asm volatile("" : "+l"(p));
+  __builtin_assume(__isGlobal(p));
+  return p;
+}
 
-  __device__ __forceinline__ static CachePolicy of(bool passing_through) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return {passing_through ? first : normal};
-  }
-};
+__device__ __forceinline__ int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The arrays of a large exchange only pass through L2, so that they leave it to the boxes.
+enum class Cache { kKeep, kPassThrough };
+
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
 // Of data that no one writes during the kernel, and that this SM reads once.
-__device__ __forceinline__ uint4 load_once(const void* p, CachePolicy policy) {
+__device__ __forceinline__ uint4 load_once(const void* p, Cache cache) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(p), "l"(policy.bits));
+  if (cache == Cache::kKeep) {
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p));
+  } else {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p), "l"(evict_first()));
+  }
   return v;
 }
 
 // Of data that no one reads during the kernel.
-__device__ __forceinline__ void store_once(void* p, uint4 v, CachePolicy policy) {
-  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z),
-               "r"(v.w), "l"(policy.bits));
+__device__ __forceinline__ void store_once(void* p, uint4 v, Cache cache) {
+  if (cache == Cache::kKeep) {
+    *static_cast<uint4*>(p) = v;
+  } else {
+    asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z),
+                 "r"(v.w), "l"(evict_first()));
+  }
 }
 
 // Drops a line from L2 without writing it back. Its contents are undefined from then on.
-__device__ __forceinline__ void discard_line(void* p) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(p) : "memory"); }
+__device__ __forceinline__ void discard_line(void* p) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(p) : "memory");
+}
 
 // Of data that no one writes before this thread is done with it, through L1.
 __device__ __forceinline__ uint4 load16(const void* p) {
@@ -67,6 +90,15 @@ __device__ __forceinline__ uint4 load_shared_words(const void* p) {
 
 __device__ __forceinline__ void store_shared_words(void* p, uint4 v) {
   asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+// The same, for a large row: L2 holds on to it until its reader discards it.
+__device__ __forceinline__ void store_held_words(void* p, uint4 v) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  asm volatile("st.relaxed.sys.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(p), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w), "l"(policy)
                : "memory");
 }
 

@@ -25,7 +25,7 @@ struct Line {
   // `index` must be in the line.
   AFD_DEVICE Place locate(int index) const {
     int sender = 0;
-    AFD_ROLLED while (index >= starts[sender + 1]) ++sender;
+    AFD_ROLLED while (index >= starts[sender + 1])++ sender;
     return {sender, index - starts[sender]};
   }
 
@@ -74,10 +74,18 @@ class Receiver {
 
   AFD_DEVICE Receiver(const Endpoint& e, const ReceiveArgs& args, const Items& items, const Geometry& g, Cursor cursor,
                       Shared& shared, int4* counters)
-      : e_(e), args_(args), items_(items), g_(g), cursor_(cursor), shared_(shared), line_(shared.line),
-        groups_(g.groups, counters), batch_(e, args),
+      : e_(e),
+        args_(args),
+        items_(items),
+        g_(g),
+        cursor_(cursor),
+        shared_(shared),
+        line_(shared.line),
+        groups_(g.groups, counters),
+        batch_(e, args),
         // The last threads have the slots and the first warps the rows, so with few tokens they work side by side.
-        tile_token_((blockDim.x - 1 - threadIdx.x) / g.top_k), tile_slot_((blockDim.x - 1 - threadIdx.x) % g.top_k) {}
+        tile_token_((blockDim.x - 1 - threadIdx.x) / g.top_k),
+        tile_slot_((blockDim.x - 1 - threadIdx.x) % g.top_k) {}
 
   AFD_DEVICE void run() {
     if (!fill()) batch_.leave_empty(!well_);
@@ -117,7 +125,8 @@ class Receiver {
 
     if (warp() == warps() / 2 && block() == blocks() - 1) batch_.describe(groups_, line_.tag);
     if (threadIdx.x == blockDim.x / 4 && blockIdx.y == 0)
-      args_.plan.lists[blockIdx.x] = {cursor_.sequence, span_.visits_per_wave, static_cast<int16_t>(span_.waves), !all_small()};
+      args_.plan.lists[blockIdx.x] = {cursor_.sequence, span_.visits_per_wave, static_cast<int16_t>(span_.waves),
+                                      !all_small()};
     batch_.pad(groups_, shared_.used_rows);
     AFD_ROLLED for (int offset = 0;;) {
       record(slot, seat, offset);
@@ -214,7 +223,9 @@ class Receiver {
     if (blockIdx.y != 0 || tile_token_ >= tile_at(offset).visits()) return;
     const uint32_t visit = blockIdx.x * items_.list_visits() + span_.visit_of(offset + tile_token_);
     batch_.record(visit, tile_slot_, slot.word, slot.weight, row_of(seat));
-    if (tile_slot_ == 0) args_.plan.visits[visit] = {slot.place.token, static_cast<int16_t>(slot.place.sender), is_small(slot.place.sender)};
+    if (tile_slot_ == 0)
+      args_.plan.visits[visit] = {slot.place.token, static_cast<int16_t>(slot.place.sender),
+                                  is_small(slot.place.sender)};
   }
 
   AFD_DEVICE Source locate_item(const Span& tile, int item) const {
@@ -237,7 +248,8 @@ class Receiver {
       const int count = __popc(__ballot_sync(kAllLanes, row >= 0));
       if (!count) continue;
       if (!read || !source.part.arrived()) read_part(source);
-      scatter<4>(e_, args_, source.part, source.byte, row, count, CachePolicy::of(!source.small));
+      scatter<4>(e_.in, source.part, Part::column_of(args_.x, args_.scales, source.byte), source.byte, row, count,
+                 Cache::kPassThrough);
       Part::leave_box(e_.in, source.row, source.byte, source.small);
     }
   }
@@ -283,19 +295,25 @@ auto kernel_for(bool fp8) { return fp8 ? receive_kernel<true> : receive_kernel<f
 }  // namespace
 
 Tiling receive_tiling(const Endpoint& e, int tokens) {
-  return Tiling::of({.tokens = e.peers * tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks, .small = e.in.is_small(tokens)});
+  return Tiling::of(
+      {.tokens = e.peers * tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks, .small = e.in.is_small(tokens)});
 }
 
 void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
   if (receive_small(e, args, stream)) return;
   const int spans = receive_tiling(e, args.tokens).spans;
-  const Tiling tiling = Tiling::of({.tokens = e.peers * args.tokens, .row_bytes = e.in.row_bytes, .blocks = e.blocks,
-                                    .small = e.in.is_small(args.tokens), .spans = spans, .fewest_vectors = kLargeVectors});
+  const Tiling tiling = Tiling::of({.tokens = e.peers * args.tokens,
+                                    .row_bytes = e.in.row_bytes,
+                                    .blocks = e.blocks,
+                                    .small = e.in.is_small(args.tokens),
+                                    .spans = spans,
+                                    .fewest_vectors = kLargeVectors});
   const int room = kBandTokens * std::min(kMostBands, kMaxExperts / Groups::Size::of(e, args, 1).groups);
   const int tile = std::min({tiling.items.list_visits(), kMostThreads / e.shape.top_k, room});
   const Geometry g{Groups::Size::of(e, args, ceil_div(tile, kBandTokens)), tile - tile % Plan::kMaxWaves,
                    Divisor::of(e.peers), Divisor::of(e.shape.top_k), Divisor::of(spans)};
-  launch(kernel_for(e.shape.fp8), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(), stream, tiling.items, g, args, e);
+  launch(kernel_for(e.shape.fp8), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(), stream, tiling.items,
+         g, args, e);
 }
 
 void load_receive(const Shape& shape) {

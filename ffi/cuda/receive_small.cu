@@ -37,21 +37,23 @@ struct Slots {
     first = from_last / g.senders * kLanes + lane();
     if (first >= g.stride) first = g.tokens.value * g.top_k.value;
     const Box box = e.inbox(sender, cursor);
-    header = box.header;
-    words = box.experts + first;
-    in_span = (sender * g.tokens.value - span.first) * g.top_k.value + first;
+    header = pinned(box.header);
+    words = pinned(box.experts + first);
+    in_span = pinned((sender * g.tokens.value - span.first) * g.top_k.value + first);
   }
 
   // Whether they all came.
   AFD_DEVICE bool count(const Endpoint& e, const Geometry& g, Cursor cursor, const Span& span, bool by_token,
                         const Groups& groups, Shared& shared) {
     const int most = g.tokens.value * g.top_k.value;
-    AFD_ROLLED for (; first < most; first += kSlots * g.stride, words += kSlots * g.stride, in_span += kSlots * g.stride) {
+    AFD_ROLLED for (; first < most;
+                    first += kSlots * g.stride, words += kSlots * g.stride, in_span += kSlots * g.stride) {
       uint32_t seen[kSlots];
       const bool came = wait(e, sender, cursor, [&] {
         const Header latest = read_header(header);
         // Relaxed: each word marks its own arrival.
-        AFD_UNROLLED for (int i = 0; i < kSlots; ++i) seen[i] = i == 0 || first + i * g.stride < most ? load_relaxed(words + i * g.stride) : kEmpty;
+        AFD_UNROLLED for (int i = 0; i < kSlots; ++i) seen[i] =
+            i == 0 || first + i * g.stride < most ? load_relaxed(words + i * g.stride) : kEmpty;
         const int live = min(latest.tokens() * g.top_k.value, most) - first;
         bool arrived = latest.belongs_to(cursor.sequence);
         AFD_UNROLLED for (int i = 0; i < kSlots; ++i) arrived &= i * g.stride >= live || seen[i] != kEmpty;
@@ -77,16 +79,19 @@ class Mover {
  public:
   using Part = Piece<kVectors, kFp8>;
 
-  AFD_DEVICE Mover(const Endpoint& e, const Items& items, const Geometry& g, Cursor cursor, const Span& span, int item)
-      : offset_(item / items.per_visit), byte_(byte_of<kVectors>(items, item)), live_(offset_ < span.count),
-        place_{(span.first + offset_) / g.tokens, (span.first + offset_) % g.tokens},
-        row_(e.mailbox_of(place_.sender) + e.in.row_at(cursor, place_.token, true)),
-        weight_at_(e.inbox(place_.sender, cursor).weights + place_.token * e.shape.top_k + lane()) {}
+  AFD_DEVICE Mover(const Endpoint& e, const ReceiveArgs& args, const Items& items, const Geometry& g, Cursor cursor,
+                   const Span& span, int item)
+      : offset_(pinned(item / items.per_visit)),
+        byte_(pinned(byte_of<kVectors>(items, item))),
+        live_(offset_ < span.count),
+        place_{pinned((span.first + offset_) / g.tokens), pinned((span.first + offset_) % g.tokens)},
+        row_(pinned(e.mailbox_of(place_.sender) + e.in.row_at(cursor, place_.token, true))),
+        column_(Part::column_of(args.x, args.scales, byte_)),
+        weight_at_(pinned(e.inbox(place_.sender, cursor).weights + place_.token * e.shape.top_k + lane())) {}
 
   AFD_DEVICE bool live() const { return live_; }
   // The warp that has a token's first piece writes its entry in the plan.
   AFD_DEVICE bool records() const { return live_ && byte_ < kWarpBytes; }
-  AFD_DEVICE Plan::Visit visit() const { return {place_.token, static_cast<int16_t>(place_.sender), true}; }
 
   // Once the slots have been counted. Its loads are in flight while the groups are placed.
   AFD_DEVICE void start(const Endpoint& e, const ReceiveArgs& args, const Groups& groups, const Shared& shared) {
@@ -94,21 +99,20 @@ class Mover {
     routed_ = __any_sync(kAllLanes, expert_of(word_) >= 0);
     if (routed_) read(e);
     group_ = args.by_token ? 0 : expert_of(word_);
-    rank_ = group_ < 0 ? -1 : groups.rank_of(group_, offset_ % kBandTokens);
+    rank_ = group_ < 0 ? -1 : groups.rank_of(group_, offset_ & (kBandTokens - 1));
   }
 
   // Once they have been placed. A part that never comes is NaN.
-  AFD_DEVICE bool finish(const Endpoint& e, const ReceiveArgs& args, const Items& items, Cursor cursor, const Groups& groups, bool well) {
+  AFD_DEVICE bool finish(const Endpoint& e, const ReceiveArgs& args, const Items& items, Cursor cursor,
+                         const Groups& groups, bool well) {
     const int row = rank_ < 0 ? -1 : groups.begin(group_) + rank_;
     if (routed_) {
       if (!arrived()) well = well && wait(e, place_.sender, cursor, [&] { return read(e), arrived(); });
-      scatter<8>(e, args, part_, byte_, args.by_token && lane() ? -1 : row, args.plan.width, CachePolicy::of(false));
+      scatter<8>(e.in, part_, column_, byte_, args.by_token && lane() ? -1 : row, args.plan.width, Cache::kKeep);
       Part::leave_box(e.in, row_, byte_, true);
     }
     if (records() && lane() < e.shape.top_k) {
-      const uint32_t visit = blockIdx.x * items.list_visits() + offset_;
-      Batch(e, args).record(visit, lane(), word_, weight_, row);
-      args.plan.visits[visit] = this->visit();
+      Batch(e, args).record(blockIdx.x * items.list_visits() + offset_, lane(), word_, weight_, row);
     }
     return well;
   }
@@ -125,6 +129,7 @@ class Mover {
   bool live_, routed_;
   Place place_;
   char* row_;
+  typename Part::Column column_;
   const uint32_t* weight_at_;
   uint32_t word_, weight_ = 0;
   int group_, rank_;
@@ -144,14 +149,20 @@ AFD_KERNEL receive_small_kernel(const __grid_constant__ Items items, const __gri
   const Groups groups(g.groups, counters);
   const Batch batch(e, args);
   groups.clear();
-  AFD_ROLLED for (int i = threadIdx.x; i < span.count * e.shape.top_k; i += blockDim.x) shared.words[i] = route_word(-1, i % g.top_k);
+  AFD_ROLLED for (int i = threadIdx.x; i < span.count * e.shape.top_k; i += blockDim.x) shared.words[i] =
+      route_word(-1, i % g.top_k);
   if (!turn.advance(e, e.control->started, turn.admits(e, may_start(cursor.sequence, finished, e.shape.depth))))
     return batch.leave_empty(false);
 
   if (threadIdx.x == 0 && blockIdx.y == 0) args.plan.lists[blockIdx.x] = {cursor.sequence, span.count, 1, false};
+  if (threadIdx.x < span.count && blockIdx.y == 0) {
+    const int index = span.first + threadIdx.x;
+    args.plan.visits[blockIdx.x * items.list_visits() + threadIdx.x] = {index % g.tokens,
+                                                                        static_cast<int16_t>(index / g.tokens), true};
+  }
   if (warp() != 0) wipe_previous_routes(e, cursor, g.senders);
   Slots<kVectors> slots(e, g, cursor, span);
-  Mover<kVectors, kFp8> mover(e, items, g, cursor, span, warp());
+  Mover<kVectors, kFp8> mover(e, args, items, g, cursor, span, warp());
 
   // Rule 2. Many threads that polled for long would take the memory system from whatever else runs, so they are
   // held at a gate until the headers are in.
@@ -174,7 +185,7 @@ AFD_KERNEL receive_small_kernel(const __grid_constant__ Items items, const __gri
     well = mover.finish(e, args, items, cursor, groups, well);
     item += warps();
     if (item >= span.count * items.per_visit.value) break;
-    mover = {e, items, g, cursor, span, item};
+    mover = {e, args, items, g, cursor, span, item};
     mover.start(e, args, groups, shared);
   }
   if (block() == blocks() - 1 && warp() == warps() - 1) batch.describe(groups, shared.tag);
@@ -182,20 +193,22 @@ AFD_KERNEL receive_small_kernel(const __grid_constant__ Items items, const __gri
 }
 
 auto kernel_for(bool fp8, int vectors) {
-  return with_vectors(vectors, [&](auto v) { return fp8 ? receive_small_kernel<v, true> : receive_small_kernel<v, false>; });
+  return with_vectors(vectors,
+                      [&](auto v) { return fp8 ? receive_small_kernel<v, true> : receive_small_kernel<v, false>; });
 }
 
 }  // namespace
 
 bool receive_small(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
   const Tiling tiling = receive_tiling(e, args.tokens);
-  if (!args.tokens || !e.in.is_small(args.tokens) || tiling.items.span_tokens > kBandTokens || e.peers > kMostWarps) return false;
+  if (!args.tokens || !e.in.is_small(args.tokens) || tiling.items.span_tokens > kBandTokens || e.peers > kMostWarps)
+    return false;
   const int slots = args.tokens * e.shape.top_k;
   const int warps = std::min(tiling.warps + e.peers * ceil_div(slots, kLanes), kMostWarps);
-  const Geometry g{Groups::Size::of(e, args, 1), Divisor::of(e.peers), Divisor::of(e.shape.top_k), Divisor::of(args.tokens),
-                   warps / e.peers * kLanes, e.peers * slots > kUngatedSlots};
-  launch(kernel_for(e.shape.fp8, tiling.vectors), dim3(tiling.spans, tiling.shares), warps, 4 * g.groups.counters(), stream,
-         tiling.items, g, args, e);
+  const Geometry g{Groups::Size::of(e, args, 1), Divisor::of(e.peers),     Divisor::of(e.shape.top_k),
+                   Divisor::of(args.tokens),     warps / e.peers * kLanes, e.peers * slots > kUngatedSlots};
+  launch(kernel_for(e.shape.fp8, tiling.vectors), dim3(tiling.spans, tiling.shares), warps, 4 * g.groups.counters(),
+         stream, tiling.items, g, args, e);
   return true;
 }
 

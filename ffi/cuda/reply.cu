@@ -25,8 +25,8 @@ struct WeightedSum {
   static constexpr int kVectors = kPieceVectors;
   static constexpr int kRows = kVectors == kLargeVectors ? 4 : 8;
 
-  AFD_DEVICE static Piece<kVectors> of(const Layout& out, const char* y, Plan::Term term, int terms, int byte,
-                                       CachePolicy policy) {
+  AFD_DEVICE static Piece<kVectors> of(const Layout& out, const char* column, Plan::Term term, int terms, int byte,
+                                       Cache cache) {
     Sum<Codec, kVectors> sum;
     int first = 0;
     AFD_ROLLED do {
@@ -35,14 +35,15 @@ struct WeightedSum {
       float weights[kRows];
       AFD_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = __shfl_sync(kAllLanes, term.row, first + r);
       AFD_UNROLLED for (int r = 0; r < kRows; ++r) {
-        pieces[r].read_array(out, y, nullptr, rows[r], rows[r] < 0 ? out.row_bytes : byte, policy);
+        pieces[r].read_array(out, column, nullptr, rows[r], rows[r] < 0 ? out.row_bytes : byte, cache);
       }
       AFD_UNROLLED for (int r = 0; r < kRows; ++r) weights[r] = __shfl_sync(kAllLanes, term.weight, first + r);
       AFD_UNROLLED for (int r = 0; r < kRows; ++r) {
         sum.add(pieces[r].vectors, weights[r]);
         if (++first == terms) break;
       }
-    } while (first < terms);
+    }
+    while (first < terms);
     return sum.rounded();  // whose NaNs have a clear sign bit, so none looks empty
   }
 };
@@ -52,9 +53,10 @@ template <int kPieceVectors>
 struct GivenSum {
   static constexpr int kVectors = kPieceVectors;
 
-  AFD_DEVICE static Piece<kVectors> of(const Layout& out, const char* y, Plan::Term term, int, int byte, CachePolicy policy) {
+  AFD_DEVICE static Piece<kVectors> of(const Layout& out, const char* column, Plan::Term term, int, int byte,
+                                       Cache cache) {
     Piece<kVectors> piece;
-    piece.read_array(out, y, nullptr, __shfl_sync(kAllLanes, term.row, 0), byte, policy);
+    piece.read_array(out, column, nullptr, __shfl_sync(kAllLanes, term.row, 0), byte, cache);
     piece.avoid_empty_words();
     return piece;
   }
@@ -78,7 +80,8 @@ AFD_KERNEL reply_kernel(const Items items, const __grid_constant__ ReplyArgs arg
     if (const int terms = __popc(__ballot_sync(kAllLanes, entry.term.row >= 0))) {
       const int byte = byte_of<Answer::kVectors>(items, item);
       char* to = e.mailboxes[entry.visit.sender] + e.out.row_at(cursor, entry.visit.token, kSmall || entry.visit.small);
-      Answer::of(e.out, args.y, entry.term, terms, byte, CachePolicy::of(flagged)).write_box(e.out, to, byte);
+      Answer::of(e.out, pinned(args.y + byte), entry.term, terms, byte, cache_for(kSmall))
+          .write_box(e.out, to, byte, kSmall);
     }
     if (kSmall) next = Entry::fetch(args.plan, items, next_item);  // seldom needed
   };
@@ -111,8 +114,8 @@ void reply(const Endpoint& e, const ReplyArgs& args, cudaStream_t stream) {
                                     .small = small,
                                     .spare_warps = !small,
                                     .spans = receive_tiling(e, args.tokens).spans});
-  launch(kernel_for(e.shape.dtype, args.by_token, small, tiling.vectors), dim3(tiling.spans, tiling.shares), tiling.warps,
-         0, stream, tiling.items, args, e);
+  launch(kernel_for(e.shape.dtype, args.by_token, small, tiling.vectors), dim3(tiling.spans, tiling.shares),
+         tiling.warps, 0, stream, tiling.items, args, e);
 }
 
 void load_reply(const Shape& shape) {

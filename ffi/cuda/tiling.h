@@ -54,7 +54,7 @@ struct Tiling {
 
   struct Request {
     int tokens, row_bytes, blocks;
-    bool small;  // or else a block has whole rows, so that it can flag them
+    bool small;           // or else a block has whole rows, so that it can flag them
     int spare_warps = 0;  // wanted for other work than rows
     int spans = 0;        // if they are given
     int fewest_vectors = 1;

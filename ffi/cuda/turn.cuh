@@ -33,7 +33,8 @@ struct Turn {
   AFD_DEVICE bool advance(const Endpoint& e, Cursor* cursors, bool admitted) const {
     admitted = __syncthreads_and(admitted);  // and every warp has read the old cursor
     if (admitted && warp() == 1) {
-      AFD_ROLLED for (int b = block() + lane() * blocks(); b < e.blocks; b += kLanes * blocks()) cursors[b] = cursor.next(e.shape.depth);
+      AFD_ROLLED for (int b = block() + lane() * blocks(); b < e.blocks; b += kLanes * blocks()) cursors[b] =
+          cursor.next(e.shape.depth);
     }
     return admitted;
   }
