@@ -127,6 +127,7 @@ class Exchange:
         Returns both results, with None for a role that has no device here. If one function raises, the exchange
         fails, which frees the other, and that exception is raised.
         """
+        self._require("run")
         self.check()
         programs = {role: f for role, f in zip(ROLES, (attention, ffn), strict=True) if f and role in self.roles}
         results: dict[Role, Any] = {}

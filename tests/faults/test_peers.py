@@ -14,6 +14,7 @@ import rig as rigs
 from rig import Rig
 
 import afdep_jax as afd
+from afdep_jax import _bootstrap
 
 CULPRITS = [("attention", 1), ("ffn", 1)]
 
@@ -27,6 +28,7 @@ def _second_step_scene(role, rank, deed, timeout=3600, nap=0):
 
     def program(own_role):
         def function(link):
+            _bootstrap.gather(None, f"all inside run, {rig.exchange._channel}", range(4))
             if own_role == role and rig.has(role, rank):
                 rig.seen.fault_at = time.monotonic()
                 if deed == "raise":

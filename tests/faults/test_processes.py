@@ -18,8 +18,8 @@ ON_GPU = bool(visible_gpus())
 pytestmark = [pytest.mark.cuda] * ON_GPU
 
 
-def run(folder, script, *arguments, ranks=None):
-    launcher = ["-m", "afdep_jax.launch", "-n", str(ranks), "--grace", "120"] if ranks else []
+def run(folder, script, *arguments, ranks=None, grace=2):
+    launcher = ["-m", "afdep_jax.launch", "-n", str(ranks), "--grace", str(grace)] if ranks else []
     paths = [str(HERE.parent), *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     environment |= {"XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false"}
@@ -45,7 +45,7 @@ def test_an_uncaught_route_error_is_exit_status_1(tmp_path, ranks):
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder, named = tmp_path_factory.mktemp("deaths"), set(os.listdir("/dev/shm"))
-    status, output = run(folder, HERE / "dying_ranks.py", folder, ranks=5)
+    status, output = run(folder, HERE / "dying_ranks.py", folder, ranks=5, grace=90)
     found = {path.name: pickle.loads(path.read_bytes()) for path in folder.iterdir()}
     return found | {"status": status, "output": output, "left": set(os.listdir("/dev/shm")) - named}
 
