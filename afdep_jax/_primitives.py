@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
@@ -25,9 +26,19 @@ def _abstract_eval(order: Any, *operands: Any, results: Sequence[Result], **attr
     return [order, *types], {_internals.COMMUNICATION}
 
 
+def _behind_barrier(value: Any) -> Any:
+    return stablehlo.OptimizationBarrierOp([value]).results[0]
+
+
 def _define(name: str) -> Primitive:
     def lower(ctx: Any, *operands: Any, results: Sequence[Result], **attributes: Any) -> Any:
         return jax.ffi.ffi_lowering(_native.target(name), has_side_effect=True)(ctx, *operands, **attributes)
+
+    def lower_between_barriers(ctx: Any, order: Any, *operands: Any, **params: Any) -> Any:
+        # On a GPU, XLA fuses a custom call with the slice that feeds it or the update that takes its result. It then
+        # keeps the original too, for its side effect, and the call runs twice. Barriers hide the slices from it.
+        order, *results = lower(ctx, order, *map(_behind_barrier, operands), **params)
+        return [order, *map(_behind_barrier, results)]
 
     def no_gradient(*args: Any, **params: Any) -> NoReturn:
         raise NotImplementedError(f"afdep_jax.{name} has no gradient: the exchange is for inference")
@@ -39,7 +50,8 @@ def _define(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(_abstract_eval)
     _internals.keep_alive(primitive)
-    mlir.register_lowering(primitive, lower)
+    mlir.register_lowering(primitive, lower, platform="cpu")
+    mlir.register_lowering(primitive, lower_between_barriers, platform="cuda")
     ad.primitive_jvps[primitive] = no_gradient
     batching.primitive_batchers[primitive] = no_batching
     return primitive

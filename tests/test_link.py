@@ -186,6 +186,40 @@ def test_meshes_with_several_axes(world, axis_type):
     assert sum(world.run(on_several_axes, axis_type)) == 4
 
 
+def sliced_and_stacked(unroll):
+    """Slices of whole 256-byte lines are the ones that XLA on a GPU would fuse into a second copy of the call."""
+    case = toy.case(steps=3, tokens=64)
+    exchange, attention_mesh, ffn_mesh = case.open()
+
+    def attention(link, *steps):
+        stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *steps)
+        stacked = jax.lax.optimization_barrier(stacked)  # or XLA would cancel the slices
+        link, ys = jax.lax.scan(lambda link, step: toy.attention_layer(link, *step), link, stacked, unroll=unroll)
+        return tuple(ys)
+
+    def ffn(link):
+        def layer(link, _):
+            link, batch = afd.receive(link)
+            return afd.reply(link, jnp.tile(toy.experts(batch), (2, 1))[len(batch.x) :]), batch.x
+
+        return jax.lax.scan(layer, link, length=3, unroll=unroll)
+
+    def send(link):
+        return arrays.per_rank(attention, attention_mesh)(
+            link, *(toy.tokens(case, attention_mesh, n) for n in range(3))
+        )
+
+    with exchange:
+        ys, _ = exchange.run(attention=send, ffn=arrays.per_rank(ffn, ffn_mesh))
+        assert all(stats.exchanges == 3 for stats in exchange.stats())
+    return sum(toy.assert_output(case, attention_mesh, y, number=n) for n, y in enumerate(ys or ()))
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_calls_on_slices_run_once(backend, unroll):
+    assert sum(backend.run(sliced_and_stacked, unroll)) == 6
+
+
 TAGS = np.int32([7, -1, 2**31 - 1, -(2**31), 0])
 
 
