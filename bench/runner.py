@@ -50,8 +50,7 @@ def _environment(options: Options, checkout: Path | None) -> dict[str, str]:
     paths = ([str(checkout)] if checkout else []) + [str(BENCH), *inherited]
     flags = [os.environ.get("XLA_FLAGS", "")]
     if options.uses_library:
-        # Only untimed programs hold kernels to tune, and tuning waits for processes of the other role.
-        flags += ["--xla_gpu_autotune_level=0", "--xla_gpu_shard_autotuning=false"]
+        flags += ["--xla_gpu_autotune_level=0"]  # Only untimed programs hold kernels to tune.
     if options.execution == "eager":
         flags += ["--xla_gpu_enable_command_buffer="]
     elif options.round_trips in (1, 2):

@@ -1,5 +1,7 @@
 """What one exchange leaves in the boxes must not show in the next."""
 
+import time
+
 import arrays
 import jax
 import jax.numpy as jnp
@@ -75,19 +77,20 @@ def steps_beside_other_work(steps):
     size = 8192 if jax.default_backend() == "gpu" else 256
     if busy:
         square = jax.jit(lambda a: a @ a)
-        matrix = square(jnp.zeros((size, size), jnp.bfloat16))
+        matrix = square(jnp.zeros((size, size), jnp.bfloat16)).block_until_ready()
     settings = {"hidden": 136, "num_experts": 4, "top_k": 2, "capacity": 2, "dtype": jnp.float32, "timeout": 40}
     with afd.Exchange(attention_mesh, ffn_mesh, **settings) as exchange:
-        for _ in range(1500 * busy):  # on a GPU, a few seconds
-            matrix = square(matrix)
+        # The others need about a second on a GPU. Two matmuls are queued at all times.
+        until = time.monotonic() + 3
+        while busy and time.monotonic() < until:
+            matrix, previous = square(matrix), matrix
+            previous.block_until_ready()
         result, _ = exchange.run(
             attention=lambda link: arrays.per_rank(attention, attention_mesh)(
                 link, arrays.put(attention_mesh, lambda rank: start * (rank + 1))
             ),
             ffn=arrays.per_rank(ffn, ffn_mesh),
         )
-    if busy:
-        matrix.block_until_ready()
     return [
         arrays.difference("x", arrays.share(result[1], attention_mesh, rank), start * (rank + 1) + steps)
         for rank in arrays.local_ranks(attention_mesh)
