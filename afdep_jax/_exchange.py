@@ -35,7 +35,7 @@ class RankStats(NamedTuple):
 
     role: Role
     rank: int
-    exchanges: int  # finished, by combine or reply
+    exchanges: int  # that have reached combine or reply
     wait_seconds: list[float]  # for each rank of the other role to start sending
     tokens_per_expert: dict[int, int]  # of an FFN rank's own experts, by global id
 

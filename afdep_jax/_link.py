@@ -56,6 +56,7 @@ class Link:
     _sent: tuple[Sent, ...] = ()
     _received: tuple[Received, ...] = ()
     _unreceived: int = 0  # of `_sent`, where one mesh has both roles
+    _state: str = "open"  # as it was last flattened
 
     @property
     def spec(self) -> PartitionSpec:
@@ -67,14 +68,15 @@ class Link:
         return f"Link({role}, {self._channel}, {len(self._sent) or len(self._received)} in flight)"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        # Closing changes the structure. So jit traces again, and the call says what is wrong.
-        state = "closed" if self._channel.closed else "open"
+        # Closing changes the structure. So jit traces again, and the call says what is wrong. Links that JAX
+        # rebuilds from placeholders keep their state, so that a compiled program's error shows the difference.
+        state = "closed" if self._channel.closed and isinstance(self._order, jax.Array) else self._state
         static = self._channel, self._role, self._sent, self._received, self._unreceived
         return (self._order, self._tickets, self._plans), (state, *static)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
-        return cls(*arrays, *static[1:])
+        return cls(*arrays, *static[1:], _state=static[0])
 
 
 def link_spec(mesh: Mesh) -> PartitionSpec:

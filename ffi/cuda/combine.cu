@@ -34,7 +34,7 @@ class Summand {
     Sum<Codec, kVectors> sum;
     AFD_ROLLED while (well && sent) {
       Part parts[kReplies] = {};
-      well = fetch(e, cursor, parts);
+      well = __all_sync(kAllLanes, fetch(e, cursor, parts));
       for (const Part& part : parts) sum.add(part.vectors, 1);
       AFD_UNROLLED for (int r = 0; r < kReplies; ++r) Part::leave_box(e.in, rows_[r], bytes_[r], kSmall);
       if (!rest_) break;
@@ -77,7 +77,11 @@ class Summand {
       AFD_UNROLLED for (int r = 0; r < kReplies; ++r) if (words[r] == kEmpty) late = peers_[r];
       return late < 0;
     };
-    if (kSmall && kVectors > 1 && !wait(e, late, cursor, begun)) return false;
+    if (kSmall && kVectors > 1) {
+      const bool came = wait(e, late, cursor, begun);
+      __syncwarp();  // every lane has seen the first lane's word before that lane marks it empty again
+      if (!__all_sync(kAllLanes, came)) return false;
+    }
     return wait(e, late, cursor, [&] {
       AFD_UNROLLED for (int r = 0; r < kReplies; ++r) parts[r].read_box(e.in, rows_[r], bytes_[r]);
       late = -1;

@@ -26,7 +26,7 @@ struct Route {
   AFD_DEVICE uint32_t slots_at(int rank) const { return __ballot_sync(kAllLanes, owner == rank); }
 };
 
-// Every FFN rank gets every slot, so it knows how many words to wait for.
+// Every FFN rank gets a word for every slot, so it knows how many words to wait for.
 AFD_DEVICE void send_route(const Endpoint& e, const DispatchArgs& args, Cursor cursor, int token, const Route& route,
                            uint32_t weight) {
   const int slot = token * e.shape.top_k + lane();
@@ -39,7 +39,8 @@ AFD_DEVICE void send_route(const Endpoint& e, const DispatchArgs& args, Cursor c
     if (lane() < e.shape.top_k) {
       const Box box = e.outbox(f, cursor);
       store_relaxed(box.experts + slot, word);  // relaxed: each word marks its own arrival
-      store_relaxed(box.weights + slot, never_empty(weight));
+      // No word may be sent that its receiver does not wait for: it could land after that word has been wiped.
+      if (route.owner == f) store_relaxed(box.weights + slot, never_empty(weight));
     }
     destinations |= RankSet{here != 0} << f;
   }

@@ -104,8 +104,8 @@ struct Piece {
   }
 
   // Once the warp has used what it read: marks a small row empty again, or spares a large one its trip to memory.
-  // The sender writes here next only after a later kernel of this rank has answered it, and the end of this kernel
-  // is a system-scope fence.
+  // The sender writes here next only after this kernel has ended and a later one has answered it. No fence orders the
+  // two writes: both go to this GPU's L2, and a kernel's writes are there when it ends (docs/protocol.md).
   AFD_DEVICE static void leave_box(const Layout& l, char* row, int byte, bool small) {
     if (small) return filled(kEmpty).write_box(l, row, byte, true);
     __syncwarp();  // orders every lane's loads before the discard

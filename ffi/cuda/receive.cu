@@ -204,7 +204,7 @@ class Receiver {
   }
 
   AFD_DEVICE void enter(Slot& slot) {
-    const auto arrived = [&] { return max(slot.word, slot.weight) != kEmpty; };
+    const auto arrived = [&] { return slot.word != kEmpty && (expert_of(slot.word) < 0 || slot.weight != kEmpty); };
     if (!arrived()) well_ = well_ && wait(e_, slot.place.sender, cursor_, [&] { return load_slot(slot), arrived(); });
     if (const int group = group_of(slot.word, args_.by_token); group >= 0) groups_.enter(group, tile_token_);
   }

@@ -69,8 +69,9 @@ AFD_KERNEL reply_kernel(const Items items, const __grid_constant__ ReplyArgs arg
   const auto list = bits_as<Plan::List>(load16(args.plan.lists + blockIdx.x));
   const Turn turn(e, e.control->finished);
   const Cursor cursor = turn.cursor;
-  // The whole block agrees: only this call could fail the exchange meanwhile, and then every thread sees why.
-  if (!turn.admits(e, list.sequence == cursor.sequence)) return;
+  // The waves' barriers need the whole block to agree, even if the host closes the exchange between two warps' looks.
+  const bool admitted = turn.admits(e, list.sequence == cursor.sequence);
+  if (!(kSmall ? admitted : __syncthreads_and(admitted))) return;
 
   if (block() == 0 && warp() == warps() - 1) send_headers(e, cursor, Header::of(cursor.sequence, 0, 0));
   const bool flagged = !kSmall && list.flagged;
