@@ -1,4 +1,6 @@
 // The FFN side's calls on a CPU.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -9,6 +11,13 @@
 
 namespace afd::cpu {
 namespace {
+
+// XLA maps a large batch afresh for each program, and faulting it in takes longer than filling it.
+void ask_for_huge_pages(char* data, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  const size_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (bytes >= 4 * kHugePage) madvise(data + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 class Receiver {
  public:
@@ -69,6 +78,7 @@ class Receiver {
       rows += args_.group_sizes[g] = round_up(args_.counts[g], args_.align);
     }
     if (rows > args_.rows) fail(e_, FaultKind::kTooManyRows, e_.rank, cursor_.sequence, rows, args_.rows);
+    if (rows <= args_.rows) ask_for_huge_pages(args_.x, rows * e_.in.row_bytes);
     return rows <= args_.rows;
   }
 

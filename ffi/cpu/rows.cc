@@ -16,29 +16,55 @@
 namespace afd::cpu {
 namespace {
 
-// Few enough words for the sums to stay in registers.
-template <class Codec, int kWords>
-AFD_INLINE void sum_words(char* __restrict out, const char* const* rows, const float* weights, int count, int at) {
-  float low[kWords] = {}, high[kWords] = {};
-  for (int r = 0; r < count; ++r) {
-    const uint32_t* words = reinterpret_cast<const uint32_t*>(rows[r] + at);
-    const float weight = weights[r];
+constexpr int kChunkWords = 256;
+constexpr int kRowsAtOnce = 4;
+
+struct Partial {
+  float low[kChunkWords], high[kChunkWords];
+};
+
+// Adds a fixed number of rows to a chunk in one flat loop, which every compiler vectorises. Partial sums go through
+// memory only for tokens with more rows than that.
+template <class Codec, int kRows, bool kFirst, bool kLast>
+AFD_INLINE void add_rows(uint32_t* out, Partial& partial, const char* const* rows, const float* weights, int at, int words) {
+  const uint32_t* from[kRowsAtOnce];
+  float by[kRowsAtOnce];
+  for (int r = 0; r < kRows; ++r) from[r] = reinterpret_cast<const uint32_t*>(rows[r]) + at, by[r] = weights[r];
 #pragma omp simd
-    for (int i = 0; i < kWords; ++i) {
-      low[i] = fmaf(weight, Codec::unpack(words[i], 0), low[i]);
-      if (Codec::kPerWord == 2) high[i] = fmaf(weight, Codec::unpack(words[i], 1), high[i]);
+  for (int i = 0; i < words; ++i) {
+    float low = kFirst ? 0 : partial.low[i], high = kFirst ? 0 : partial.high[i];
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      low = fmaf(by[r], Codec::unpack(from[r][i], 0), low);
+      if (Codec::kPerWord == 2) high = fmaf(by[r], Codec::unpack(from[r][i], 1), high);
     }
+    if (kLast) out[at + i] = Codec::pack(low, high);
+    if (!kLast) partial.low[i] = low, partial.high[i] = high;
   }
-  uint32_t* words = reinterpret_cast<uint32_t*>(out + at);
-#pragma omp simd
-  for (int i = 0; i < kWords; ++i) words[i] = Codec::pack(low[i], high[i]);
+}
+
+template <class Codec, bool kFirst>
+AFD_INLINE void add_last_rows(uint32_t* out, Partial& partial, const char* const* rows, const float* weights, int count, int at, int words) {
+  if (count == 1) add_rows<Codec, 1, kFirst, true>(out, partial, rows, weights, at, words);
+  if (count == 2) add_rows<Codec, 2, kFirst, true>(out, partial, rows, weights, at, words);
+  if (count == 3) add_rows<Codec, 3, kFirst, true>(out, partial, rows, weights, at, words);
+  if (count == 4) add_rows<Codec, 4, kFirst, true>(out, partial, rows, weights, at, words);
 }
 
 template <class Codec>
-AFD_INLINE void sum_row(char* out, const char* const* rows, const float* weights, int count, int bytes) {
-  int at = 0;
-  for (; at + 256 <= bytes; at += 256) sum_words<Codec, 64>(out, rows, weights, count, at);
-  for (; at < bytes; at += 16) sum_words<Codec, 4>(out, rows, weights, count, at);
+AFD_INLINE void sum_row(char* row, const char* const* rows, const float* weights, int count, int bytes) {
+  if (count == 0) return void(memset(row, 0, bytes));
+  uint32_t* out = reinterpret_cast<uint32_t*>(row);
+  Partial partial;
+  if (count <= kRowsAtOnce) return add_last_rows<Codec, true>(out, partial, rows, weights, count, 0, bytes / 4);
+  for (int at = 0; at < bytes / 4; at += kChunkWords) {
+    const int words = std::min(kChunkWords, bytes / 4 - at);
+    add_rows<Codec, kRowsAtOnce, true, false>(out, partial, rows, weights, at, words);
+    int r = kRowsAtOnce;
+    for (; count - r > kRowsAtOnce; r += kRowsAtOnce)
+      add_rows<Codec, kRowsAtOnce, false, false>(out, partial, rows + r, weights + r, at, words);
+    add_last_rows<Codec, false>(out, partial, rows + r, weights + r, count - r, at, words);
+  }
 }
 
 template <class Codec>

@@ -10,8 +10,9 @@
 
 namespace afd::cpu {
 
-// A peer that is about to answer is cheaper to yield to than to sleep for.
-constexpr uint64_t kYieldNs = 50'000;
+// A peer that is about to answer is cheaper to yield to than to sleep for. Longer, and the scheduler takes
+// this core for busy and leaves two working ranks on another.
+constexpr uint64_t kYieldNs = 8'000;
 // A sleeper looks at the board this often.
 constexpr int64_t kNapNs = 20'000'000;
 // A sender wakes its peers after this many bytes, so that they work on early rows while it writes later ones.
