@@ -94,7 +94,7 @@ class Cell:
     def _checked_program(self, link: Any, inputs: Any, gains: jax.Array) -> tuple[Any, Any, Any]:
         link, y, rows = self.rank.trip(link, inputs, lambda batch: apply_experts(self.options, batch, gains))
         # An FP8 batch cannot go back as it is, and converting it would be timed: these rows go instead.
-        return link, y, rows if self.options.payload == "fp8" else None
+        return link, y, None if self.options.echoes else rows
 
     def _timed_program(self, link: Any, y: Any, inputs: Any, ready: Any) -> tuple[Any, Any]:
         @jax.jit  # Traced once, however often it is unrolled.
@@ -138,7 +138,7 @@ class Cell:
     def check_timed(self, what: str) -> None:
         if not (data := self._data):
             return
-        if self.options.payload == "fp8":
+        if not self.options.echoes:
             factors = reference.through_experts(data)
         elif self.options.layout == "token":
             factors = np.count_nonzero(reference.destinations(self.options, data.expert_ids), axis=1)[:, None]

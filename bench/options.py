@@ -37,6 +37,7 @@ class Options:
     attention_ranks: int = _option(2, "ranks that send tokens")
     ffn_ranks: int = _option(2, "ranks that hold experts")
     same_mesh: bool = _option(False, "the attention ranks hold the experts too; --ffn-ranks is ignored")
+    other_reply: bool = _option(False, "reply from an array other than the batch, as FP8 always must")
     capacity: int | None = _option(None, f"tokens a window holds (default: {DEFAULT_CAPACITY}, or as needed)")
     receive_tokens: int | None = _option(None, "the bound given to receive(tokens=) (default: each T)")
     execution: str = _option("graph", "eager turns CUDA graphs off", choices=("graph", "eager"))
@@ -53,6 +54,11 @@ class Options:
     @property
     def local_experts(self) -> int:
         return -(-self.experts // self.ffn_ranks)
+
+    @property
+    def echoes(self) -> bool:
+        """Whether the timed program replies with the batch itself."""
+        return self.payload == "bf16" and not self.other_reply
 
     @property
     def uses_library(self) -> bool:

@@ -29,7 +29,7 @@ def ranks(options: Options) -> str:
 def shape(options: Options) -> str:
     return (
         f"{ranks(options)}, hidden {options.hidden}, {options.experts} experts, top-{options.top_k}, "
-        f"{options.payload}, {options.routing} routes"
+        f"{options.payload}, {options.routing} routes{', replies from another array' * options.other_reply}"
     )
 
 

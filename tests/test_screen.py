@@ -29,6 +29,8 @@ SMALL = ["--hidden", "136", "--experts", "7", "--top-k", "3", "--capacity", "16"
 SMALL += ["--round-trips", "3", "--iterations", "5", "--blocks", "2"]
 PAIR = ["--attention-ranks", "1", "--ffn-ranks", "1"]
 
+pytestmark = pytest.mark.cpu_only
+
 
 def bench(script, *flags):
     command = [sys.executable, BENCH / script, *flags]

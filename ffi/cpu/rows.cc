@@ -26,7 +26,8 @@ struct Partial {
 // Adds a fixed number of rows to a chunk in one flat loop, which every compiler vectorises. Partial sums go through
 // memory only for tokens with more rows than that.
 template <class Codec, int kRows, bool kFirst, bool kLast>
-AFD_INLINE void add_rows(uint32_t* out, Partial& partial, const char* const* rows, const float* weights, int at, int words) {
+AFD_INLINE void add_rows(uint32_t* out, Partial& partial, const char* const* rows, const float* weights, int at,
+                         int words) {
   const uint32_t* from[kRowsAtOnce];
   float by[kRowsAtOnce];
   for (int r = 0; r < kRows; ++r) from[r] = reinterpret_cast<const uint32_t*>(rows[r]) + at, by[r] = weights[r];
@@ -44,7 +45,8 @@ AFD_INLINE void add_rows(uint32_t* out, Partial& partial, const char* const* row
 }
 
 template <class Codec, bool kFirst>
-AFD_INLINE void add_last_rows(uint32_t* out, Partial& partial, const char* const* rows, const float* weights, int count, int at, int words) {
+AFD_INLINE void add_last_rows(uint32_t* out, Partial& partial, const char* const* rows, const float* weights, int count,
+                              int at, int words) {
   if (count == 1) add_rows<Codec, 1, kFirst, true>(out, partial, rows, weights, at, words);
   if (count == 2) add_rows<Codec, 2, kFirst, true>(out, partial, rows, weights, at, words);
   if (count == 3) add_rows<Codec, 3, kFirst, true>(out, partial, rows, weights, at, words);

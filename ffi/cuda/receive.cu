@@ -54,6 +54,8 @@ struct Line {
 struct Slot {
   Place place;  // token -1 where the tile has none
   uint32_t word, weight;
+
+  AFD_DEVICE bool arrived() const { return word != kEmpty && (expert_of(word) < 0 || weight != kEmpty); }
 };
 
 // A slot's row, as a group and a rank in it.
@@ -111,8 +113,8 @@ class Receiver {
     const int tokens = line_.starts[e_.peers];
     span_ = Span::of_block(tokens, (tokens + gridDim.x - 1) / g_.spans, waves_for(line_.most_tokens, e_.shape));
     if (span_.waves > 1 && span_.count) span_.phase = line_.locate(span_.first).token;
-    Slot slot = fetch_slot(0);
-    well_ = count_slots();
+    Slot slot = find_slot(0);
+    well_ = count_slots(slot);
     enter(slot);
     if (!__syncthreads_and(well_)) return false;
 
@@ -133,7 +135,7 @@ class Receiver {
       copy_tile(tile_at(offset), source);
       offset += g_.tile_tokens;
       if (offset >= span_.count) return true;
-      slot = fetch_slot(offset);
+      slot = find_slot(offset);
       groups_.close_tile();
       enter(slot);
       if (!__syncthreads_and(well_)) return false;
@@ -149,35 +151,41 @@ class Receiver {
     return Span::of(span_.first + offset, min(g_.tile_tokens, span_.count - offset), span_.waves, span_.phase);
   }
 
-  // Whether they all came. With many, a warp has several loads in flight.
-  AFD_DEVICE bool count_slots() const {
+  // Whether they all came. With many, a warp has several loads in flight. The thread's own slot comes with them.
+  AFD_DEVICE bool count_slots(Slot& own) const {
     const int jobs = e_.peers * ceil_div<uint32_t>(line_.most_tokens * e_.shape.top_k, kWarpSlots);
-    return jobs <= warps() ? count_slots<1>(jobs) : count_slots<4>(jobs);
+    return jobs <= warps() ? count_slots<1>(jobs, own) : count_slots<4>(jobs, own);
   }
 
   template <int kLoads>
-  AFD_DEVICE bool count_slots(int jobs) const {
+  AFD_DEVICE bool count_slots(int jobs, Slot& own) const {
     AFD_ROLLED for (int job = warp(); job < jobs; job += kLoads * warps()) {
       const uint32_t* from[kLoads];
-      int live[kLoads], earlier[kLoads], senders[kLoads];
-      uint4 words[kLoads];
+      int live[kLoads], earlier[kLoads], senders[kLoads], late;
       AFD_UNROLLED for (int l = 0; l < kLoads; ++l) {
         const int sender = senders[l] = (job + l * warps()) % g_.senders;
         const int at = (job + l * warps()) / g_.senders * kWarpSlots + 4 * lane();
         from[l] = e_.inbox(sender, cursor_).experts + at;
         live[l] = line_.tokens_of(sender) * e_.shape.top_k - at;
         earlier[l] = (span_.first - line_.starts[sender]) * e_.shape.top_k - at;
-        if (live[l] > 0) words[l] = load_shared_words(from[l]);  // relaxed: each word marks its own arrival
       }
-      AFD_UNROLLED for (int l = 0; l < kLoads; ++l) {
-        if (live[l] <= 0) continue;
-        const auto arrived = [&] {
+      // All are asked for again together, so the last to come costs one trip. Relaxed: each marks its own arrival.
+      uint4 words[kLoads];
+      const bool came = wait(e_, late, cursor_, [&] {
+        AFD_UNROLLED for (int l = 0; l < kLoads; ++l) words[l] =
+            live[l] > 0 ? load_shared_words(from[l]) : splat(kEmpty);
+        if (!own.arrived()) load_slot(own);
+        late = -1;
+        AFD_UNROLLED for (int l = 0; l < kLoads; ++l) {
           const uint4 v = words[l];
-          return !has_empty_word({v.x, live[l] > 1 ? v.y : 0, live[l] > 2 ? v.z : 0, live[l] > 3 ? v.w : 0});
-        };
-        const auto look = [&] { return words[l] = load_shared_words(from[l]), arrived(); };
-        if (!arrived() && !wait(e_, senders[l], cursor_, look)) return false;
-        // Words past the last slot are empty, and an empty word is in no group.
+          if (live[l] > 0 && has_empty_word({v.x, live[l] > 1 ? v.y : 0, live[l] > 2 ? v.z : 0, live[l] > 3 ? v.w : 0}))
+            late = senders[l];
+        }
+        return late < 0;
+      });
+      if (!came) return false;
+      // Words past the last slot are empty, and an empty word is in no group.
+      AFD_UNROLLED for (int l = 0; l < kLoads; ++l) {
         const uint32_t four[4] = {words[l].x, words[l].y, words[l].z, words[l].w};
         AFD_UNROLLED for (int i = 0; i < 4; ++i) {
           if (const int group = group_of(four[i], args_.by_token); group >= 0) groups_.count(group, i < earlier[l]);
@@ -194,18 +202,15 @@ class Receiver {
     slot.weight = load_relaxed(box.weights + at);
   }
 
-  AFD_DEVICE Slot fetch_slot(int offset) const {
-    Slot slot{{0, -1}, route_word(-1, tile_slot_), 0};
-    if (tile_token_ < tile_at(offset).count) {
-      slot.place = line_.locate(span_.first + offset + tile_token_);
-      load_slot(slot);
-    }
-    return slot;
+  // It has yet to be loaded.
+  AFD_DEVICE Slot find_slot(int offset) const {
+    if (tile_token_ >= tile_at(offset).count) return {{0, -1}, route_word(-1, tile_slot_), 0};
+    return {line_.locate(span_.first + offset + tile_token_), kEmpty, kEmpty};
   }
 
   AFD_DEVICE void enter(Slot& slot) {
-    const auto arrived = [&] { return slot.word != kEmpty && (expert_of(slot.word) < 0 || slot.weight != kEmpty); };
-    if (!arrived()) well_ = well_ && wait(e_, slot.place.sender, cursor_, [&] { return load_slot(slot), arrived(); });
+    if (well_ && !slot.arrived())
+      well_ = wait(e_, slot.place.sender, cursor_, [&] { return load_slot(slot), slot.arrived(); });
     if (const int group = group_of(slot.word, args_.by_token); group >= 0) groups_.enter(group, tile_token_);
   }
 

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.skipif(
     not shutil.which("spin") and os.environ.get("CI") != "true", reason="spin is not installed (apt-get install spin)"
 )
 
+pytestmark = pytest.mark.cpu_only
+
 
 def explore(folder, attention, ffn, depth, busy, without=0):
     definitions = [f"-DA={attention}", f"-DF={ffn}", f"-DDEPTH={depth}", f"-DBUSY={busy}", f"-DWITHOUT={without}"]

@@ -33,6 +33,7 @@ def build(folder, compiler, sources):
     return folder / "threads"
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_cpu_backend(tmp_path, sanitizers):
     flags = ["-O1", "-g1", "-pthread", "-DAFD_SANITIZE", "-fopenmp-simd", "-fno-strict-aliasing"]
