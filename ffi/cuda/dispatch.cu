@@ -18,7 +18,9 @@ struct Route {
   AFD_DEVICE Route(const Endpoint& e, const Ids& ids, Divisor local_experts, int token) {
     const bool has_slot = lane() < e.shape.top_k;
     id = has_slot ? ids[token * e.shape.top_k + lane()] : -1;
-    const bool repeated = __popc(__match_any_sync(kAllLanes, static_cast<uint32_t>(id))) > 1;
+    // Matched in 32 bits, so an id that is out of range must match no expert.
+    const bool repeated =
+        __popc(__match_any_sync(kAllLanes, ids.in_range(id, e.shape.num_experts) ? static_cast<int>(id) : -1)) > 1;
     invalid_slots = __ballot_sync(kAllLanes, has_slot && !valid_slot(ids, id, repeated, e.shape.num_experts));
     owner = id < 0 || invalid_slots ? -1 : static_cast<uint32_t>(id) / local_experts;
   }
