@@ -72,11 +72,11 @@ class Link:
         # rebuilds from placeholders keep their state, so that a compiled program's error shows the difference.
         state = "closed" if self._channel.closed and isinstance(self._order, jax.Array) else self._state
         static = self._channel, self._role, self._sent, self._received, self._unreceived
-        return (self._order, self._tickets, self._plans), (state, *static)
+        return (self._order, self._tickets, self._plans), (*static, state)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
-        return cls(*arrays, *static[1:], _state=static[0])
+        return cls(*arrays, *static)
 
 
 def link_spec(mesh: Mesh) -> PartitionSpec:

@@ -156,7 +156,7 @@ def main() -> int:
     if min(flags.exchanges, flags.settings, flags.unroll) < 1 or flags.seed < 0:
         parser.error("--exchanges, --settings and --unroll must be positive, and --seed must not be negative")
 
-    # Each process compiles programs of its own, so tuning must not wait for the others.
+    # Tuning would only lengthen the compiles, which differ from process to process.
     tuning = "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false"
     os.environ["XLA_FLAGS"] = f"{tuning} {os.environ.get('XLA_FLAGS', '')}"
     meshes = afd.split_devices(flags.attention_ranks, flags.ffn_ranks)

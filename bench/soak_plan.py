@@ -9,7 +9,7 @@ import numpy as np
 GPU_HIDDEN = (2048, 1024, 2880, 4096)
 CPU_HIDDEN = (128, 72, 136, 264)  # a CPU sends rows of all sizes in one way, so narrow ones lose nothing
 NARROW_TOKENS = (0, 1, 1, 1, 2, 2, 3, 4, 8)
-SMALL_TOKENS, SMALL_BYTES, WAVE_BYTES = (128, 256), 1 << 20, 2 << 20  # where a GPU changes its way of sending
+SMALL_TOKENS, SMALL_BYTES, WAVE_BYTES = 256, 1 << 20, 2 << 20  # where a GPU changes its way of sending
 
 
 class Step(NamedTuple):
@@ -58,7 +58,7 @@ def draw_settings(seed: int, count: int, senders: int, ffn_ranks: int, unroll: i
         hidden, depth = (GPU_HIDDEN if on_gpu else CPU_HIDDEN)[(index + index // 4) % 4], 1 + index % 4
         dtype = str(random.choice(["bfloat16", "bfloat16", "float16", "float32"]))
         row_bytes = hidden * jnp.dtype(dtype).itemsize
-        edges = [min(most, SMALL_BYTES // row_bytes) for most in SMALL_TOKENS]
+        edges = [min(SMALL_TOKENS, SMALL_BYTES // row_bytes)]
         edges += [-(-WAVE_BYTES // row_bytes) - 1] * on_gpu
         capacity = max(edges) + int(random.integers(2, 64))
         wide = [*edges, *(edge + 1 for edge in edges), capacity, 0, 1]

@@ -130,6 +130,8 @@ AFD_KERNEL dispatch_kernel(const Items items, const Divisor local_experts, const
     if (may_send()) send_route(e, args, cursor, token, route, weight);
   }
 
+  if (!kSmall) __syncthreads();  // or the last routes would queue behind the first rows
+
   const Span span = Span::of_block(args.tokens, items.span_tokens, kSmall ? 1 : waves_for(args.tokens, e.shape));
   const auto move = [&](int item, int) {
     const int offset = span.offset_of(item / items.per_visit), token = span.first + offset;

@@ -69,10 +69,10 @@ struct Shared {
   Seat seats[kMostThreads];  // of the tile: for each token, those with a row first
 };
 
-template <bool kFp8>
+template <int kVectors, bool kFp8>
 class Receiver {
  public:
-  using Part = Piece<kLargeVectors, kFp8>;
+  using Part = Piece<kVectors, kFp8>;
 
   AFD_DEVICE Receiver(const Endpoint& e, const ReceiveArgs& args, const Items& items, const Geometry& g, Cursor cursor,
                       Shared& shared, int4* counters)
@@ -234,7 +234,7 @@ class Receiver {
   }
 
   AFD_DEVICE Source locate_item(const Span& tile, int item) const {
-    Source source{tile.offset_of(item / items_.per_visit), byte_of<kLargeVectors>(items_, item)};
+    Source source{tile.offset_of(item / items_.per_visit), byte_of<kVectors>(items_, item)};
     if (source.offset < tile.count) {
       source.place = line_.locate(tile.first + source.offset);
       source.small = is_small(source.place.sender);
@@ -284,7 +284,7 @@ class Receiver {
   bool well_ = true;  // until this thread gives up a wait
 };
 
-template <bool kFp8>
+template <int kVectors, bool kFp8>
 AFD_KERNEL receive_kernel(const __grid_constant__ Items items, const __grid_constant__ Geometry g,
                           const __grid_constant__ ReceiveArgs args, const __grid_constant__ Endpoint e) {
   __shared__ Shared shared;
@@ -292,10 +292,13 @@ AFD_KERNEL receive_kernel(const __grid_constant__ Items items, const __grid_cons
   const Turn turn(e, e.control->started);
   const bool in_order = may_start(turn.cursor.sequence, finished_exchanges(e), e.shape.depth);
   if (!turn.advance(e, e.control->started, turn.admits(e, in_order))) return Batch(e, args).leave_empty(false);
-  Receiver<kFp8>(e, args, items, g, turn.cursor, shared, counters).run();
+  Receiver<kVectors, kFp8>(e, args, items, g, turn.cursor, shared, counters).run();
 }
 
-auto kernel_for(bool fp8) { return fp8 ? receive_kernel<true> : receive_kernel<false>; }
+auto kernel_for(bool fp8, bool by_token) {
+  if (by_token) return fp8 ? receive_kernel<kTokenVectors, true> : receive_kernel<kTokenVectors, false>;
+  return fp8 ? receive_kernel<kLargeVectors, true> : receive_kernel<kLargeVectors, false>;
+}
 
 }  // namespace
 
@@ -312,17 +315,17 @@ void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
                                     .blocks = e.blocks,
                                     .small = e.in.is_small(args.tokens),
                                     .spans = spans,
-                                    .fewest_vectors = kLargeVectors});
+                                    .fewest_vectors = args.by_token ? kTokenVectors : kLargeVectors});
   const int room = kBandTokens * std::min(kMostBands, kMaxExperts / Groups::Size::of(e, args, 1).groups);
   const int tile = std::min({tiling.items.list_visits(), kMostThreads / e.shape.top_k, room});
   const Geometry g{Groups::Size::of(e, args, ceil_div(tile, kBandTokens)), tile - tile % Plan::kMaxWaves,
                    Divisor::of(e.peers), Divisor::of(e.shape.top_k), Divisor::of(spans)};
-  launch(kernel_for(e.shape.fp8), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(), stream, tiling.items,
-         g, args, e);
+  launch(kernel_for(e.shape.fp8, args.by_token), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(),
+         stream, tiling.items, g, args, e);
 }
 
 void load_receive(const Shape& shape) {
-  load(kernel_for(shape.fp8), Groups::kMostBytes);
+  for (const bool by_token : {false, true}) load(kernel_for(shape.fp8, by_token), Groups::kMostBytes);
   load_receive_small(shape);
 }
 

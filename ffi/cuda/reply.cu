@@ -95,14 +95,15 @@ AFD_KERNEL reply_kernel(const Items items, const __grid_constant__ ReplyArgs arg
 }
 
 template <int kVectors, bool kSmall>
-auto kernel_for(Dtype dtype, bool by_token) {
-  if (by_token) return reply_kernel<GivenSum<kVectors>, kSmall>;
+auto summing_kernel(Dtype dtype) {
   return with_codec(dtype, []<class Codec>(Codec) { return reply_kernel<WeightedSum<Codec, kVectors>, kSmall>; });
 }
 
 auto kernel_for(Dtype dtype, bool by_token, bool small, int vectors) {
-  if (!small) return kernel_for<kLargeVectors, false>(dtype, by_token);
-  return with_vectors(vectors, [&](auto v) { return kernel_for<v, true>(dtype, by_token); });
+  if (!small && by_token) return reply_kernel<GivenSum<kTokenVectors>, false>;
+  if (!small) return summing_kernel<kLargeVectors, false>(dtype);
+  return with_vectors(
+      vectors, [&](auto v) { return by_token ? reply_kernel<GivenSum<v>, true> : summing_kernel<v, true>(dtype); });
 }
 
 }  // namespace
@@ -114,7 +115,8 @@ void reply(const Endpoint& e, const ReplyArgs& args, cudaStream_t stream) {
                                     .blocks = e.blocks,
                                     .small = small,
                                     .spare_warps = !small,
-                                    .spans = receive_tiling(e, args.tokens).spans});
+                                    .spans = receive_tiling(e, args.tokens).spans,
+                                    .fewest_vectors = args.by_token && !small ? kTokenVectors : 1});
   launch(kernel_for(e.shape.dtype, args.by_token, small, tiling.vectors), dim3(tiling.spans, tiling.shares),
          tiling.warps, 0, stream, tiling.items, args, e);
 }

@@ -1,4 +1,4 @@
-// How a call's rows are cut into pieces and dealt to blocks. One warp moves one piece: 1, 2 or 4 vectors of
+// How a call's rows are cut into pieces and dealt to blocks. One warp moves one piece: 1 to 8 vectors of
 // 16 bytes in each lane. blockIdx.x picks a span of tokens, and blockIdx.y a share of each row's pieces.
 #pragma once
 
@@ -15,6 +15,7 @@ constexpr int kMostWarps = 16;  // so that a thread may have 128 registers
 constexpr int kFewestWarps = 4;
 constexpr int kMostThreads = kMostWarps * kLanes;
 constexpr int kLargeVectors = 4;
+constexpr int kTokenVectors = 8;  // the token layout has one row a token, so it needs more of it in flight
 constexpr int kWarpBytes = kLanes * 16;
 
 // From this many bytes a sender releases its rows in several waves, so that the receiver can start early.
@@ -65,9 +66,9 @@ struct Tiling {
     const int64_t tokens = std::max(r.tokens, 1), movers = r.blocks * (kMostWarps - r.spare_warps);
     Tiling t{};
     int pieces;
-    for (t.vectors = r.small ? r.fewest_vectors : kLargeVectors;; t.vectors *= 2) {
+    for (t.vectors = std::max(r.fewest_vectors, r.small ? 1 : kLargeVectors);; t.vectors *= 2) {
       pieces = ceil_div(r.row_bytes, t.vectors * kWarpBytes);
-      if (t.vectors == kLargeVectors || pieces == 1 || tokens * pieces <= movers) break;
+      if (t.vectors >= kLargeVectors || pieces == 1 || tokens * pieces <= movers) break;
     }
     // Of equally even grids, that with the most shares: more tokens in a span average out their routes.
     int64_t least = INT64_MAX;
