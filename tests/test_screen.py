@@ -217,7 +217,7 @@ def test_a_checkout_that_misroutes_is_caught(tmp_path):
     from afdep_jax import _native
 
     package = tmp_path / "afdep_jax"
-    for folder in {Path(module.__file__).parent for module in (afdep_jax, _native)}:
+    for folder in {Path(module.__file__).parent for module in (afdep_jax, _native.cpu)}:
         shutil.copytree(folder, package, dirs_exist_ok=True)
     with open(package / "__init__.py", "a") as file:
         file.write("\ndispatch = lambda link, x, ids, w, send=dispatch: send(link, x, (ids + 1) % 7, w)\n")

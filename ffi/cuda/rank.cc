@@ -1,5 +1,7 @@
 #include "cuda/rank.h"
 
+#include <cuda.h>
+
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -7,16 +9,30 @@
 namespace afd::gpu {
 namespace {
 
+// Null where there is no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Puts back the thread's context, not its device. A thread with no context is on device 0 by default, and to set that
+// device would cost GPU 0 a context for each process of the host.
 class OnDevice {
  public:
   explicit OnDevice(int device) {
-    cudaGetDevice(&before_);
+    static auto* get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    if (get) get(&before_);
     cudaSetDevice(device);
   }
-  ~OnDevice() { cudaSetDevice(before_); }
+  ~OnDevice() {
+    static auto* set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    if (set) set(before_);
+  }
 
  private:
-  int before_ = 0;
+  CUcontext before_ = nullptr;
 };
 
 // A captured graph may be replayed after its exchange has closed, and its kernels then still read their control

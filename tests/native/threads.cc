@@ -227,6 +227,9 @@ int main(int count, char** arguments) {
       {2, 2, 1160, 64, 8, 100, 2, Dtype::kFloat32, true},
   };
   for (const Shape& shape : shapes) run(shape, 0, steps, count > 2);
+  // More peers than a warp has lanes. One GPU cannot run so many streams at once, so always one call at a time.
+  run({34, 3, 136, 12, 4, 270, 1, Dtype::kFloat32, false}, 0, 3, true);
+  run({2, 64, 136, 200, 8, 270, 1, Dtype::kFloat32, false}, 0, 3, true);
   // Small and large senders, in each layout. Buffers are exact, so a sanitizer sees a receiver that takes too much.
   for (const Lack lack : {Lack::kTokens, Lack::kRows})
     for (int step = 0; step < 6; ++step)
