@@ -23,8 +23,8 @@ class Request(NamedTuple):
 class Agenda:
     """One process's part in the worker loop. A process speaks for all its ranks of a role."""
 
-    def __init__(self, windows: Windows, check: Callable[[], None]) -> None:
-        self._windows, self._check = windows, check
+    def __init__(self, windows: Windows) -> None:
+        self._windows = windows
         self._announcers, self._workers = windows.processes_of("attention"), windows.processes_of("ffn")
         self._runs = 0
         self._running = False
@@ -42,11 +42,11 @@ class Agenda:
     def finish_announcing(self) -> None:
         self._windows.agenda.finish_run(_index(self._announcers), self._runs)
 
-    def announce(self, tokens: int, tag: int) -> None:
+    def announce(self, tokens: int, tag: int, check: Callable[[], None]) -> None:
         native, settings = self._windows.agenda, self._windows.settings
         deadline = time.monotonic() + settings.timeout
         while True:
-            self._check()
+            check()
             bell = native.bell()
             if native.announce(_index(self._announcers), len(self._workers), (tokens, tag, self._runs)):
                 return
@@ -57,12 +57,12 @@ class Agenda:
                 )
             native.sleep(bell, NAP_SECONDS)
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self, check: Callable[[], None]) -> Iterator[Request]:
         native, worker = self._windows.agenda, _index(self._workers)
         run = self._runs if self._running else OUTSIDE_RUN
         ranks = list(self._announcers.values())
         while True:
-            self._check()
+            check()
             bell = native.bell()
             # Before the queues, since an announcer finishes after its last step.
             finished = [native.finished_run(a) >= run or self._windows.board.closed(r) for a, r in enumerate(ranks)]

@@ -92,7 +92,7 @@ class Exchange:
         self._channel = Channel(number, settings, {"attention": attention_mesh, "ffn": ffn_mesh}, same_mesh)
         self._windows = _windows.Windows(number, settings, [*attention_mesh.devices.flat, *ffn_mesh.devices.flat])
         self._first_rank = {settings.place(rank)[0]: rank for rank in reversed(self._windows.ranks)}
-        self._agenda = Agenda(self._windows, self.check)
+        self._agenda = Agenda(self._windows)
         self._monitor = Monitor(self._windows) if self._windows.ranks else None
         _open.add(self)
 
@@ -166,7 +166,7 @@ class Exchange:
         """
         self._require("begin", "attention")
         tokens = whole_number("begin: tokens", tokens, 0, self._channel.settings.capacity)
-        self._agenda.announce(tokens, _checks.tag_number("begin", tag))
+        self._agenda.announce(tokens, _checks.tag_number("begin", tag), self.check)
 
     def requests(self) -> Iterator[Request]:
         """Yields once for each step that the attention side begins. It waits with no device and no deadline.
@@ -175,7 +175,7 @@ class Exchange:
         """
         self._require("requests", "ffn")
         try:
-            yield from self._agenda.requests()
+            yield from self._agenda.requests(self._check_peers)
         except PeerError as error:
             self._fail(error, "ffn")  # the attention side would wait for this step
             raise
@@ -232,6 +232,12 @@ class Exchange:
             raise ValueError(f"{name}: role must be 'attention' or 'ffn', got {role!r}")
         if role is not None and role not in self.roles:
             raise ValueError(f"{name}: this process has no {role} device; exchange.roles is {self.roles}")
+
+    def _check_peers(self) -> None:
+        """A RouteError is for the sender to catch. It must not end a worker that shares the sender's process."""
+        self._require("requests")
+        if self._monitor:
+            self._monitor.check_peers()
 
     def _fail(self, error: BaseException, role: Role | None = None) -> None:
         if self._monitor:

@@ -38,11 +38,15 @@ class Monitor:
     def _board(self) -> Any:
         return self._windows.board  # not kept here, where an error's traceback would keep it mapped
 
-    def check(self) -> None:
+    def check_peers(self) -> None:
         with self._lock:
             if failure := self._peer_error():
                 self._failure_raised = True
                 raise PeerError(str(failure), failure.role, failure.rank)
+
+    def check(self) -> None:
+        self.check_peers()
+        with self._lock:
             # One error stands for all, so that the next exchange starts clean. Each has been logged.
             errors = [error for rank in self._local if (error := self._route_error(rank))]
             for error in errors:

@@ -66,6 +66,30 @@ def test_a_worker_picks_its_program_by_bucket_and_tag_in_each_of_several_runs(wo
     assert sum(checked) == 2 * 41
 
 
+def test_a_route_error_reaches_the_sender_and_spares_a_worker_in_its_process():
+    case = toy.case()
+    exchange, attention_mesh, ffn_mesh = case.open()
+    x, ids, weights = toy.tokens(case, attention_mesh)
+    attention_layer = arrays.per_rank(toy.attention_layer, attention_mesh)
+
+    def attention(link):
+        exchange.begin(tokens=4)
+        link, _ = jax.block_until_ready(attention_layer(link, x, ids * 0 - 2, weights))
+        time.sleep(0.5)  # the idle worker looks for faults meanwhile
+        with pytest.raises(afd.RouteError):
+            exchange.begin(tokens=4)
+        exchange.begin(tokens=4)
+        return attention_layer(link, x, ids, weights)[1]
+
+    def ffn(link):
+        for _ in exchange.requests():
+            link = arrays.per_rank(toy.ffn_layer, ffn_mesh)(link)
+
+    with exchange:
+        y, _ = exchange.run(attention=attention, ffn=ffn)
+    assert toy.assert_output(case, attention_mesh, y) == 2
+
+
 def idle(timeout, seconds):
     case = toy.case()
     exchange, attention_mesh, ffn_mesh = case.open(timeout=timeout)
