@@ -85,9 +85,8 @@ def dispatch(
         signed_ids=bool(jnp.issubdtype(arrays[1].dtype, jnp.signedinteger)),
         **tag_attributes,
     )
-    return dataclasses.replace(
-        link,
-        _order=order,
+    return link._then(
+        order,
         _tickets=(*link._tickets, ticket),
         _sent=(*link._sent, Sent(tokens)),
         _unreceived=link._unreceived + link._channel.same_mesh,
@@ -150,9 +149,8 @@ def receive(
         by_token=by_token,
         **tag_attributes,
     )
-    link = dataclasses.replace(
-        link,
-        _order=order,
+    link = link._then(
+        order,
         _plans=(*link._plans, plan),
         _received=(*link._received, received),
         _unreceived=link._unreceived - link._channel.same_mesh,
@@ -177,7 +175,7 @@ def reply(link: Link, y: ArrayLike) -> Link:
     settings, received = link._channel.settings, link._received[0]
     y = _checks.array("reply", "y", y, (received.rows, settings.hidden), settings.dtype)
     (order,) = call("reply", link, "ffn", [link._plans[0], y], tokens=received.tokens, by_token=received.by_token)
-    return dataclasses.replace(link, _order=order, _plans=link._plans[1:], _received=link._received[1:])
+    return link._then(order, _plans=link._plans[1:], _received=link._received[1:])
 
 
 def combine(link: Link) -> tuple[Link, jax.Array]:
@@ -196,7 +194,7 @@ def combine(link: Link) -> tuple[Link, jax.Array]:
     settings = link._channel.settings
     result = (link._sent[0].tokens, settings.hidden), settings.dtype
     order, y = call("combine", link, "attention", [link._tickets[0]], [result])
-    return dataclasses.replace(link, _order=order, _tickets=link._tickets[1:], _sent=link._sent[1:]), y
+    return link._then(order, _tickets=link._tickets[1:], _sent=link._sent[1:]), y
 
 
 def overlap(link: Link, fn: Callable[..., T], *args: Any) -> tuple[Link, T]:
@@ -213,9 +211,9 @@ def overlap(link: Link, fn: Callable[..., T], *args: Any) -> tuple[Link, T]:
 def _tie(link: Link, tree: T) -> tuple[Link, T]:
     leaves, structure = jax.tree.flatten(tree)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and leaf.size}
-    order, arrays = jax.lax.optimization_barrier((link._order, arrays))
+    order, arrays = jax.lax.optimization_barrier((link._newest()._order, arrays))
     tied = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-    return dataclasses.replace(link, _order=order), jax.tree.unflatten(structure, tied)
+    return link._then(order), jax.tree.unflatten(structure, tied)
 
 
 def _opaque(size: int) -> Result:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh, PartitionSpec
 
 from afdep_jax._settings import Role, Settings
@@ -39,6 +40,16 @@ class Received(NamedTuple):
     by_token: bool
 
 
+class Lineage:
+    """What a link shares with those that calls make from it within one trace: the newest order word.
+
+    If a program uses an old link again, its call follows that word. Otherwise XLA could swap the two exchanges.
+    """
+
+    def __init__(self, order: jax.Array) -> None:
+        self.trace, self.newest = get_opaque_trace_state(), order
+
+
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Link:
@@ -57,6 +68,7 @@ class Link:
     _received: tuple[Received, ...] = ()
     _unreceived: int = 0  # of `_sent`, where one mesh has both roles
     _state: str = "open"  # as it was last flattened
+    _lineage: Lineage | None = None
 
     @property
     def spec(self) -> PartitionSpec:
@@ -67,6 +79,21 @@ class Link:
         role = "both roles" if self._channel.same_mesh else self._role
         return f"Link({role}, {self._channel}, {len(self._sent) or len(self._received)} in flight)"
 
+    def _newest(self) -> Self:
+        """This link, ordered after every call that has been made from it."""
+        lineage = self._own_lineage()
+        return dataclasses.replace(self, _order=lineage.newest) if lineage else self
+
+    def _then(self, order: jax.Array, **changes: Any) -> Self:
+        """The link after a call."""
+        if lineage := self._own_lineage():
+            lineage.newest = order
+        return dataclasses.replace(self, _order=order, _lineage=lineage or _new_lineage(order), **changes)
+
+    def _own_lineage(self) -> Lineage | None:
+        """None where a branch or a loop body has closed over the link."""
+        return self._lineage if self._lineage and self._lineage.trace == get_opaque_trace_state() else None
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         # Closing changes the structure. So jit traces again, and the call says what is wrong. Links that JAX
         # rebuilds from placeholders keep their state, so that a compiled program's error shows the difference.
@@ -76,7 +103,12 @@ class Link:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> Self:
-        return cls(*arrays, *static)
+        fields: tuple[Any, ...] = *arrays, *static, _new_lineage(arrays[0])
+        return cls(*fields)
+
+
+def _new_lineage(order: Any) -> Lineage | None:
+    return Lineage(order) if isinstance(order, jax.core.Tracer) else None
 
 
 def link_spec(mesh: Mesh) -> PartitionSpec:

@@ -70,7 +70,7 @@ def call(
 ) -> list[jax.Array]:
     """The link's next order word, and then the results. ffi/handlers.h lists each call's buffers."""
     return _PRIMITIVES[name].bind(
-        link._order,
+        link._newest()._order,
         # jax 0.11.2 crashes while compiling a shard_map that uses an empty argument. This leaves such a one unused.
         *(operand if operand.size else jnp.zeros(operand.shape, operand.dtype) for operand in operands),
         results=tuple((shape, np.dtype(dtype)) for shape, dtype in results),

@@ -1,7 +1,5 @@
 """Two calls that only the benchmark uses."""
 
-import dataclasses
-
 import jax
 
 from afdep_jax import _checks
@@ -15,7 +13,7 @@ def barrier(link: Link) -> Link:
     if link._channel.same_mesh:
         raise ValueError("barrier needs disjoint meshes")
     (order,) = call("barrier", link, link._role, [])
-    return dataclasses.replace(link, _order=order)
+    return link._then(order)
 
 
 def copy(link: Link, x: jax.Array) -> tuple[Link, jax.Array]:
@@ -24,4 +22,4 @@ def copy(link: Link, x: jax.Array) -> tuple[Link, jax.Array]:
     if x.size * x.dtype.itemsize % 16:
         raise ValueError(f"copy: x must be a whole number of 16-byte vectors, got {x.dtype}{list(x.shape)}")
     order, y = call("copy", link, link._role, [x], [(x.shape, x.dtype)])
-    return dataclasses.replace(link, _order=order), y
+    return link._then(order), y

@@ -1,6 +1,5 @@
 """`dispatch` and `combine` on global arrays. Each token goes to one rank, whatever the mesh is used for."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -28,16 +27,19 @@ def dispatch(per_rank: Callable[..., Link], link: Link, arrays: list[jax.Array],
 
     @jax.shard_map(mesh=mesh, in_specs=(link.spec, link.spec, PartitionSpec()), out_specs=link.spec)
     def send(link: Link, arrays: list[jax.Array], traced_tag: list[jax.Array]) -> Link:
+        arrays = arrays if whole[0] else [array[:0] for array in arrays]
         scales = arrays[3] if arrays[3:] else None
         return per_rank(link, *arrays[:3], scales=scales, tag=traced_tag[0] if traced_tag else tag)
 
-    link = send(link, [_reshard(array, mesh, mesh.axis_names) for array in arrays], traced_tag)
-    return dataclasses.replace(link, _sent=(*link._sent[:-1], Sent(link._sent[-1].tokens, whole)))
+    after = send(link._newest(), [_reshard(array, mesh, mesh.axis_names) for array in arrays], traced_tag)
+    sent = *link._sent, Sent(after._sent[-1].tokens, whole)
+    return link._then(after._order, _tickets=after._tickets, _sent=sent, _unreceived=after._unreceived)
 
 
 def combine(per_rank: Callable[[Link], tuple[Link, jax.Array]], link: Link) -> tuple[Link, jax.Array]:
     mesh, whole = link._channel.meshes["attention"], link._sent[0].whole
-    link, y = jax.shard_map(per_rank, mesh=mesh, in_specs=(link.spec,), out_specs=link.spec)(link)
+    after, y = jax.shard_map(per_rank, mesh=mesh, in_specs=(link.spec,), out_specs=link.spec)(link._newest())
+    link = link._then(after._order, _tickets=after._tickets, _sent=after._sent)
     if whole is None:
         return link, y
     tokens, spec = whole

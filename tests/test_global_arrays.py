@@ -136,5 +136,5 @@ def test_a_process_for_each_rank(pool, kind, shape, tokens):
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_flax_module(backend, kind):
-    pytest.importorskip("flax.nnx")
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # a Flax release may lag behind jax
     check(backend, in_a_flax_module, (1, 1) if backend.on_gpu else (2, 2), kind, 6, P("data"))

@@ -186,6 +186,31 @@ def test_meshes_with_several_axes(world, axis_type):
     assert sum(world.run(on_several_axes, axis_type)) == 4
 
 
+def one_link_twice(spread):
+    """The first dispatch has slow inputs and the second has none, so XLA would like to swap them."""
+    case = toy.case()
+    exchange, attention_mesh, ffn_mesh = case.open()
+
+    def attention(link, first, second):
+        x = functools.reduce(lambda x, _: jnp.dot(x, jnp.eye(case.hidden), precision="highest"), range(20), first[0])
+        _, y = afd.combine(afd.dispatch(link, x, *first[1:], tag=0))
+        _, z = afd.combine(afd.dispatch(link, *second, tag=1))
+        return y, z
+
+    program = jax.jit(attention) if spread else arrays.per_rank(attention, attention_mesh)
+    ffn = arrays.per_rank(lambda link: toy.ffn_layer(toy.ffn_layer(link, tag=0), tag=1), ffn_mesh)
+    with exchange:
+        ys, _ = exchange.run(
+            attention=lambda link: program(link, *(toy.tokens(case, attention_mesh, n) for n in (0, 1))), ffn=ffn
+        )
+    return sum(toy.assert_output(case, attention_mesh, y, number=n) for n, y in enumerate(ys or ()))
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_a_link_used_twice_in_one_program_keeps_the_programs_order(backend, spread):
+    assert sum(backend.run(one_link_twice, spread)) == 4
+
+
 def sliced_and_stacked(unroll):
     """Slices of whole 256-byte lines are the ones that XLA on a GPU would fuse into a second copy of the call."""
     case = toy.case(steps=3, tokens=64)
