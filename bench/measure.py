@@ -66,7 +66,9 @@ def apply_experts(options: Options, batch: Any, gains: jax.Array) -> jax.Array:
 
 def default_round_trips(options: Options, tokens: int, platform: str) -> int:
     """Enough to hide the cost of a call. Odd, so that a chain's output differs from its input."""
-    most, bytes_a_call = (15, 1e9) if platform == "cpu" else (99, 2e10)
+    # A round trip in plain XLA is ten kernels, which take long to compile and hide a call's cost sooner.
+    most = 99 if platform != "cpu" and options.uses_library else 15
+    bytes_a_call = 1e9 if platform == "cpu" else 2e10
     return int(np.clip(bytes_a_call / sum(floor.rank_bytes(options, tokens)), 3, most)) | 1
 
 

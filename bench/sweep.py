@@ -22,9 +22,13 @@ BASE_TOKENS = [3, 50, 300, 1000, 8192]
 VARIED_TOKENS = [3, 50, 1000]
 VARIATIONS: dict[str, dict[str, Any]] = {
     "base": {},
-    **{f"hidden-{n}": {"hidden": n} for n in (1024, 2880, 7168)},
+    **{f"hidden-{n}": {"hidden": n} for n in (1024, 2880, 4096, 7168)},
     **{f"experts-{n}": {"experts": n} for n in (32, 384)},
     **{f"top-k-{n}": {"top_k": n} for n in (2, 16)},
+    "token": {"layout": "token"},
+    "token-4096": {"layout": "token", "hidden": 4096},
+    "fp8": {"payload": "fp8"},
+    "other-reply": {"other_reply": True},
     "skew": {"routing": "skew"},
     "receive-8192": {"receive_tokens": 8192},
     **{f"{a}A{f}F": {"attention_ranks": a, "ffn_ranks": f} for a, f in ((3, 1), (1, 3), (5, 1), (4, 4))},
