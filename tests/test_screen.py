@@ -174,6 +174,7 @@ def test_the_sweep_varies_one_thing_at_a_time_and_groups_by_ranks():
     assert [(options.hidden, options.routing) for _, options, _ in cells] == [
         (1024, "random"),
         (2880, "random"),
+        (4096, "random"),
         (7168, "random"),
         (2048, "skew"),
     ]
