@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import jax
 
 from afdep_jax import _exchange, _internals
+from afdep_jax.launch._envoy import publish
 
 
 def join(setup: dict[str, Any]) -> None:
@@ -41,9 +42,7 @@ def fail(setup: dict[str, Any], error: BaseException) -> NoReturn:
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
-        draft = Path(setup["report"] + ".draft")
-        draft.write_text(json.dumps([status, cause]))
-        draft.rename(setup["report"])
+        publish(Path(setup["report"]), [status, cause])
         os._exit(status)
 
 
