@@ -78,6 +78,13 @@ def test_zeros_infinities_and_nans(backend, dtype, fp8):
     check(backend, Case([Step(t, values="special") for t in (7, 270)], "1A2F", hidden=264, dtype=dtype, fp8=fp8))
 
 
+@pytest.mark.parametrize(("dtype", "num_sms"), [("bfloat16", None), ("float16", 1), ("float32", 3)])
+def test_quantizing_a_few_tokens(backend, dtype, num_sms):
+    """A GPU cuts up to 96 blocks of columns finer than more, or 6 for each of its SMs."""
+    steps = [Step(tokens, values=values) for tokens in (2, 32, 33) for values in ("all_ones", "special", "random")]
+    check(backend, Case(steps, "1A2F", hidden=264, dtype=dtype, fp8="quantized", num_sms=num_sms))
+
+
 def huge_batch():
     """Every token goes to all 32 experts, with weights that sum to one, and the experts change nothing."""
     tokens, hidden, experts = 2056, 32768, 32

@@ -104,6 +104,7 @@ inline __attribute__((always_inline)) auto with_codec(Dtype dtype, F&& f) {
 // Quantizes one block of columns to FP8 (E4M3). Its largest finite magnitude becomes 448. E4M3 has no
 // infinity, so values that are not finite become NaN, and they leave the scale of the others alone.
 struct Quantizer {
+  static constexpr float kLargest = 448, kLeastLargest = 0x1p-100f;  // the second keeps both factors normal
   float scale, inverse;
 
   // Every value goes through this first. Adding value * 0 changes nothing else, not even the sign of zero.
@@ -119,8 +120,8 @@ struct Quantizer {
   }
 
   AFD_INLINE static Quantizer for_largest(float largest) {
-    largest = larger(0x1p-100f, largest);  // keeps both factors normal
-    return {largest / 448.0f, 448.0f / largest};
+    largest = larger(kLeastLargest, largest);
+    return {largest / kLargest, kLargest / largest};
   }
 
   AFD_INLINE uint32_t pack(float low, float high) const {

@@ -11,6 +11,9 @@ namespace {
 constexpr int kSpareWarps = 5;
 // Each piece checks its route afresh, so narrower ones cost more than they save.
 constexpr int kFewestVectors = 2;
+// Quantizing is done in slivers while they fit in this many blocks.
+constexpr int kSliverBlocks = 16, kFewestSlivers = 2, kMostSlivers = 6;
+static_assert(kMostSlivers <= kMostWarps - kSpareWarps);  // or the tiling would widen them
 
 AFD_DEVICE void send_route(const Endpoint& e, const DispatchArgs& args, Cursor cursor, int token, const Route& route,
                            uint32_t weight) {
@@ -84,25 +87,35 @@ auto kernel_for(const Shape& shape, bool quantize, bool small, int vectors) {
   return kernel_for<kLargeVectors, true>(shape, quantize);
 }
 
+auto sliver_kernel(Dtype dtype) {
+  return with_codec(dtype, []<class Codec>(Codec) { return dispatch_kernel<Sliver<Codec>, true>; });
+}
+
 }  // namespace
 
 void dispatch(const Endpoint& e, const DispatchArgs& args, cudaStream_t stream) {
   const bool small = e.out.is_small(args.tokens);
-  const int blocks = blocks_for(args.tokens, e.out.row_bytes, e.blocks);
+  const int sliver_blocks = std::min(kSliverBlocks, e.blocks);
+  const bool in_slivers = small && args.quantize && args.tokens * e.out.scales <= kMostSlivers * sliver_blocks;
+  const int row_bytes = e.out.row_bytes * (in_slivers ? kStretch : 1);
+  const int blocks = in_slivers ? blocks_for(args.tokens, row_bytes, sliver_blocks, kFewestSlivers * kWarpBytes)
+                                : blocks_for(args.tokens, row_bytes, e.blocks);
   const Tiling tiling = Tiling::of({.tokens = args.tokens,
-                                    .row_bytes = e.out.row_bytes,
+                                    .row_bytes = row_bytes,
                                     .blocks = blocks,
                                     .small = small,
                                     .spare_warps = std::min(kSpareWarps, 1 + ceil_div(args.tokens, blocks)),
-                                    .fewest_vectors = kFewestVectors});
-  launch(kernel_for(e.shape, args.quantize, small, tiling.vectors), dim3(tiling.spans, tiling.shares), tiling.warps, 0,
-         stream, tiling.items, Divisor::of(e.local_experts), args, e);
+                                    .fewest_vectors = in_slivers ? 1 : kFewestVectors});
+  launch(in_slivers ? sliver_kernel(e.shape.dtype) : kernel_for(e.shape, args.quantize, small, tiling.vectors),
+         dim3(tiling.spans, tiling.shares), tiling.warps, 0, stream, tiling.items, Divisor::of(e.local_experts), args,
+         e);
 }
 
 void load_dispatch(const Shape& shape) {
   for (const int vectors : {kFewestVectors, kLargeVectors})
     for (const bool quantize : {false, shape.fp8})
       for (const bool small : {false, true}) load(kernel_for(shape, quantize, small, vectors));
+  if (shape.fp8) load(sliver_kernel(shape.dtype));
 }
 
 }  // namespace afd::gpu

@@ -111,6 +111,13 @@ __device__ __forceinline__ void store_shared_pair(void* p, ulonglong2 v) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(p), "l"(v.x), "l"(v.y) : "memory");
 }
 
+// To within one in the last place, if both it and `value` are normal.
+__device__ __forceinline__ float rough_reciprocal(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
+}
+
 // With a relaxed store after it, a system-scope release.
 __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
@@ -125,6 +132,22 @@ __device__ __forceinline__ void arrive_at(int barrier) {
 __device__ __forceinline__ void wait_at(int barrier) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(blockDim.x) : "memory");
 }
+
+// Lets the next kernel start before this one ends, if it was launched to overlap. Each block must say so, or end.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A kernel that may overlap the one before holds this. It then ends after that one, as later kernels rely on.
+struct EndsInOrder {
+  __device__ __forceinline__ ~EndsInOrder() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
+};
 
 __device__ __forceinline__ uint64_t now_ns() {
   uint64_t ns;

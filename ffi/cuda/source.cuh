@@ -33,6 +33,18 @@ struct Wordwise {
   }
 };
 
+// The same bits as Quantizer::for_largest, without a division's branches for operands that cannot occur here.
+AFD_DEVICE Quantizer quantizer_for(float largest) {
+  constexpr float kLargest = Quantizer::kLargest, kShrink = 0x1p-10f;  // so that the reciprocal is normal too
+  const auto quotient = [](float a, float b, float reciprocal) {
+    const float guess = a * reciprocal;
+    return fmaf(fmaf(-b, guess, a), reciprocal, guess);
+  };
+  largest = Quantizer::larger(Quantizer::kLeastLargest, largest);
+  const float shrunk = largest * kShrink, rough = rough_reciprocal(shrunk);
+  return {quotient(largest, kLargest, 1 / kLargest), quotient(kLargest * kShrink, shrunk, quotient(1, shrunk, rough))};
+}
+
 // A piece of x that travels as FP8. A lane has 16 columns for each vector that it sends, so 8 lanes share a scale.
 template <class Codec, int kPieceVectors>
 struct Quantized {
@@ -76,7 +88,7 @@ struct Quantized {
     AFD_UNROLLED for (int v = 0; v < kVectors; ++v) {
       if (const float found = largest_in(v); lane() % kVectors == v) largest = found;
     }
-    const Quantizer own = Quantizer::for_largest(largest);
+    const Quantizer own = quantizer_for(largest);
     Piece<kVectors, true> piece;
     piece.scale = bits_as<uint32_t>(__shfl_sync(kAllLanes, own.scale, lane() % 4 * kLanesPerScale + lane() / 4));
     AFD_UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -87,6 +99,51 @@ struct Quantized {
       piece.vectors[v] = {four(0), four(4), four(8), four(12)};
     }
     return piece;
+  }
+};
+
+// The same for very few tokens: a warp has just the columns of one scale, so that their way is the shortest. The row is
+// tiled as if it were `kStretch` times as long.
+constexpr int kStretch = kWarpBytes / kScaleColumns;
+
+template <class Codec>
+struct Sliver {
+  static constexpr int kVectors = 1;
+  static constexpr int kWords = kStretch / Codec::kPerWord;
+  uint4 raw{};
+
+  struct Part {
+    uint32_t word, scale;
+
+    AFD_DEVICE void avoid_empty_words() {}  // a product's NaN has a clear sign bit, so none looks empty
+    // Relaxed: each word marks its own arrival. The receiver waits for the whole of the last vector.
+    AFD_DEVICE void write_box(const Layout& l, char* row, uint32_t byte, bool) const {
+      const int column = byte / kStretch;
+      if (column < l.scales_at()) store_relaxed(reinterpret_cast<uint32_t*>(row + column), word);
+      if (column < l.row_bytes && lane() == 0)
+        store_relaxed(reinterpret_cast<uint32_t*>(row + l.scales_at()) + byte / kWarpBytes, scale);
+    }
+  };
+
+  AFD_DEVICE Sliver(const Endpoint& e, const DispatchArgs& args, int64_t token, uint32_t byte, Cache) {
+    const int column = byte / kStretch;
+    const char* from = args.x + (token * e.shape.hidden + column) * (4 / Codec::kPerWord);
+    if (column >= e.shape.hidden) return;
+    if constexpr (kWords == 4) raw = load16(from);
+    if constexpr (kWords == 2) raw = bits_as<uint4>(ulonglong2{bits_as<uint64_t>(load8(from)), 0});
+  }
+
+  AFD_DEVICE Part finish() const {
+    uint32_t words[4] = {raw.x, raw.y, raw.z, raw.w}, own = 0;
+    AFD_UNROLLED for (int w = 0; w < kWords; ++w) {
+      own = Wordwise<Codec>::larger(own, words[w] = Wordwise<Codec>::infinity_to_nan(words[w]));
+    }
+    // Magnitudes are in the same order as their bits.
+    const uint32_t largest = bits_as<uint32_t>(fmaxf(Codec::unpack(own, 0), Codec::unpack(own, 1)));
+    const Quantizer quantizer = quantizer_for(bits_as<float>(__reduce_max_sync(kAllLanes, largest)));
+    const auto column = [&](int c) { return Codec::unpack(words[c / Codec::kPerWord], c % Codec::kPerWord); };
+    return {quantizer.pack(column(0), column(1)) | quantizer.pack(column(2), column(3)) << 16,
+            bits_as<uint32_t>(quantizer.scale)};
   }
 };
 

@@ -53,6 +53,12 @@ def test_a_transport_that_ignores_fences_is_caught(cpu_program):
     assert "wrong: " in output or "data race" in output, output
 
 
+@pytest.mark.cuda
+def test_quantizing_divides_exactly(tmp_path):
+    run(tool("nvcc"), "-std=c++20", "-arch=native", f"-I{FFI}", HERE / "divisions.cu", "-o", tmp_path / "divisions")
+    assert run(tmp_path / "divisions") == "0 wrong\n"
+
+
 @pytest.fixture(scope="module")
 def cuda_program(tmp_path_factory):
     compiler = [tool("nvcc"), "-O2", "-arch=native", "-lineinfo", "-DAFD_TEST_CUDA"]
