@@ -56,7 +56,7 @@ class Exchange:
         payload: `jnp.float8_e4m3fn` makes tokens travel as FP8. Replies stay in `dtype`.
         depth: how many exchanges may be in flight.
         timeout: the seconds that a call waits for a peer, whose first compile counts too.
-        num_sms: the most SMs that a call uses on a GPU. By default 64, or the rank's share of a shared GPU.
+        num_sms: the most SMs that a kernel uses on a GPU. By default 64, or the rank's share of a shared GPU.
         hybrid: across hosts, a token crosses once for each host of its experts, and their sum comes back with one
             more rounding. If False it crosses once for each FFN rank, and results are those of one host, bit for bit.
         interface: this process's network devices, such as "eth0" or "mlx5_0:1,mlx5_1:1". By default UCX chooses.
@@ -121,7 +121,7 @@ class Exchange:
 
     @property
     def num_sms(self) -> int | None:
-        """The most SMs that a call uses. None on CPUs."""
+        """The most SMs that a kernel uses. None on CPUs."""
         return self._windows.roll.num_sms
 
     @property

@@ -103,20 +103,19 @@ class Network:
         ways = self.couriers[rank].ways() if rank in self.couriers else []
         return bool(ways) and all(self._native.registers_gpu_memory(device) for _, device in set(ways))
 
-    def expose(self, ranks: dict[int, Any]) -> dict[str, Any]:
+    def expose(self, ranks: dict[int, Any]) -> dict[str, str]:
         """Registers the ranks' docks. Gives the berth in them of each wire, by its two ends."""
         return {
-            f"{peer} to {rank}": [cargo, cargo_key.hex(), marks, marks_key.hex(), letters]
+            f"{peer} to {rank}": berth.hex()
             for rank, courier in self.couriers.items()
-            for peer, (cargo, cargo_key, marks, marks_key, letters) in courier.expose(ranks[rank].dock()).items()
+            for peer, berth in courier.expose(ranks[rank].dock()).items()
         }
 
-    def start(self, berths: dict[str, Any], spare_cores: bool) -> None:
+    def start(self, berths: dict[str, str], spare_cores: bool) -> None:
         """`berths` has what `expose` gave in all processes."""
         for rank, courier in self.couriers.items():
             for peer in self._peers[rank]:
-                cargo, cargo_key, marks, marks_key, letters = berths[f"{rank} to {peer}"]
-                courier.aim(peer, cargo, bytes.fromhex(cargo_key), marks, bytes.fromhex(marks_key), letters)
+                courier.aim(peer, bytes.fromhex(berths[f"{rank} to {peer}"]))
         for courier in self.couriers.values():
             courier.start(spare_cores)
         self._started = True

@@ -39,7 +39,7 @@ AFDEP_US = {
 }
 MODES = ("direct", "hybrid")
 PLACEMENTS = ((2, 2), (16, 8))  # Ranks a role, and ranks a host. A host has one role, so all cards carry the same.
-RECORD_ALIGN = 64
+RECORD_ALIGN = 128
 
 
 class Line(NamedTuple):

@@ -78,18 +78,11 @@ void bind_courier(nb::module_& m) {
       .def("expose",
            [](Open& self, const DockHandle& handle) {
              self.dock = handle.dock;
-             std::map<int, nb::tuple> berths;
-             for (const auto& [peer, berth] : self.transport->expose(self.dock)) {
-               const auto& [cargo, cargo_key, marks, marks_key, takes_letters] = berth;
-               berths[peer] = nb::make_tuple(cargo, to_bytes(cargo_key), marks, to_bytes(marks_key), takes_letters);
-             }
+             std::map<int, nb::bytes> berths;
+             for (const auto& [peer, berth] : self.transport->expose(self.dock)) berths[peer] = to_bytes(berth);
              return berths;
            })
-      .def("aim",
-           [](Open& self, int peer, uint64_t cargo, nb::bytes cargo_key, uint64_t marks, nb::bytes marks_key,
-              bool takes_letters) {
-             self.transport->aim(peer, {cargo, from_bytes(cargo_key), marks, from_bytes(marks_key), takes_letters});
-           })
+      .def("aim", [](Open& self, int peer, const nb::bytes& berth) { self.transport->aim(peer, from_bytes(berth)); })
       .def("start", &Open::start)
       .def("close", &Open::close, Unlocked())
       .def("rouse", [](Open& self) { self.courier->rouse(); })

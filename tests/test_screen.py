@@ -244,7 +244,7 @@ def test_the_projection_expects_the_destinations_that_random_routes_have(experts
 def test_the_projection_recovers_the_overhead_and_swaps_the_network(tmp_path, capsys):
     record = record_across_hosts()
     fitted = projection.model(record, latency_us=2, bandwidth_gb_s=50)
-    wire = 4160 + 4096
+    wire = 4224 + 4096
     assert fitted.one_host == pytest.approx((8, 1)) and fitted.relay == pytest.approx((25 + 10e-6 * wire, 1))
     _, relay, network = fitted.parts(Options(), 512, "hybrid", 2)
     assert network == pytest.approx(4 + 512 * wire / 50e3)

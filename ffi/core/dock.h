@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <system_error>
@@ -42,17 +41,12 @@ class Alarm {
   std::atomic<bool> asleep_ = false;
 };
 
-// What comes with a parcel that is sent as one message.
-struct Envelope {
-  uint32_t sender, slot;
-  Mark mark;
-};
-
 struct Dock {
   struct Memory {
     std::shared_ptr<char> data;
     size_t bytes = 0;
     bool on_gpu = false;
+    bool staged = false;  // it is the host's, and a GPU reads and writes it
   };
 
   Shape shape;
@@ -62,17 +56,6 @@ struct Dock {
   std::vector<Wire> wires;  // those to other hosts
   Alarm alarm;              // a GPU cannot ring it
   std::function<void()> adopt_thread = [] {}, wake_rank = [] {};
-
-  // Does what the sender's put and flag would have. A size that is wrong becomes a count that the rank will refuse.
-  void take_letter(const Envelope& envelope, const void* parcel, size_t bytes) const {
-    const Parcels in = Parcels::towards(shape.is_ffn(rank), shape);
-    for (const Wire& wire : wires) {
-      if (uint32_t(wire.peer) != envelope.sender || envelope.slot >= uint32_t(shape.depth)) continue;
-      const bool sound = bytes <= in.parcel_bytes && bytes == in.bytes(envelope.mark.records());
-      if (sound && bytes) memcpy(wire.in + envelope.slot * in.parcel_bytes, parcel, bytes);
-      store_release(wire.flags + envelope.slot, envelope.mark.word | (sound ? 0 : UINT32_MAX));  // release: the parcel
-    }
-  }
 };
 
 // A dock as Python holds it, so that no thread's share of it needs the interpreter.

@@ -13,6 +13,7 @@ struct Control {
   // One copy for each block, which reads and advances its own with no atomic and no grid-wide wait.
   Cursor started[kMaxBlocks];   // by dispatch or receive
   Cursor finished[kMaxBlocks];  // by combine or reply
+  Cursor gathered[kMaxBlocks];  // by a gateway on a GPU, where that overlaps reply
   int64_t barriers;
   uint64_t waited_ns[kMaxRanks];
   uint64_t expert_tokens[kMaxExperts];
@@ -20,7 +21,7 @@ struct Control {
 
   void open(uint32_t generation, uint64_t sequence) {
     gate = generation;
-    for (int b = 0; b < kMaxBlocks; ++b) started[b] = finished[b] = {sequence, 0, 0};
+    for (int b = 0; b < kMaxBlocks; ++b) started[b] = finished[b] = gathered[b] = {sequence, 0, 0};
   }
 };
 

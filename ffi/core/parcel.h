@@ -15,15 +15,23 @@ struct Mark {
     return {uint64_t{Header::stamp(2 * sequence + last)} << 32 | records};
   }
   AFD_INLINE bool belongs_to(uint64_t sequence) const { return (word >> 32 | 1) == Header::stamp(2 * sequence + 1); }
-  AFD_INLINE bool ends(uint64_t sequence) const { return word >> 32 == Header::stamp(2 * sequence + 1); }
   AFD_INLINE uint32_t records() const { return word; }
+  AFD_INLINE bool is_last() const { return word >> 32 & 1; }
+
+  // Whether that record has come, or never will.
+  AFD_INLINE bool settles(uint64_t sequence, uint32_t record) const {
+    return belongs_to(sequence) && (is_last() || records() > record);
+  }
+  // Whether it can be a mark of a parcel of this many records.
+  AFD_INLINE bool suits(uint64_t total) const { return is_last() ? records() == total : records() <= total; }
+  // The mark of its first records.
+  AFD_INLINE Mark up_to(uint32_t count) const { return count == records() ? *this : Mark{word >> 33 << 33 | count}; }
 };
 
 // The layout of a ring of parcels. A parcel has a record for each token that takes the wire, in token order, so its
 // live bytes are one run. Towards FFN ranks it starts with the header, and each record ends with the token's route.
+// Records share no line, since a GPU's reads of one line across PCIe take turns.
 struct Parcels {
-  static constexpr int kAlign = 64;
-
   int32_t head_bytes, ids_at, weights_at, record_bytes;
   size_t parcel_bytes;
 
@@ -31,11 +39,11 @@ struct Parcels {
     const Layout row = Layout::towards(ffn, shape, false);
     const int route_bytes = ffn ? 4 * shape.top_k : 0;
     Parcels p{};
-    p.head_bytes = ffn ? kAlign : 0;
+    p.head_bytes = ffn ? kLine : 0;
     p.ids_at = row.scales_at() + 4 * row.scales;
     p.weights_at = p.ids_at + route_bytes;
-    p.record_bytes = round_up(p.weights_at + route_bytes, kAlign);
-    p.parcel_bytes = round_up(p.bytes(shape.capacity), kLine);
+    p.record_bytes = round_up<int>(p.weights_at + route_bytes, kLine);
+    p.parcel_bytes = p.bytes(shape.capacity);
     return p;
   }
 
@@ -65,8 +73,8 @@ struct Wire {
   uint64_t* ledgers;
   char* replies;  // at the gateway: a mailbox for each member
   RankSet members;
-  int32_t peer;  // numbered through both roles
-  bool near;
+  int32_t peer;       // numbered through both roles
+  bool near, staged;  // as in Pairing and Dock::Memory
 
   AFD_INLINE bool carries(RankSet destinations) const {
     return destinations != kInvalidRoute && destinations & members;
@@ -93,6 +101,7 @@ struct Switchboard {
 // What the kernels that serve wires need beside the endpoint.
 struct Relay {
   int32_t wires;
+  bool all_staged;
   Parcels out, in;
 };
 

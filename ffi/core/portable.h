@@ -13,6 +13,12 @@
 #define AFD_COLD inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define AFD_UNROLLED _Pragma("unroll")
+#else
+#define AFD_UNROLLED
+#endif
+
 namespace afd {
 
 template <class T>

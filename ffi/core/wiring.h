@@ -45,13 +45,14 @@ class Wiring {
   // Fills in the switchboard, and points an FFN rank's replies at the gateways.
   Relay connect(Endpoint& e, Switchboard& board, const Windows& windows, const Dock* dock) const {
     const bool ffn = shape_.is_ffn(e.rank);
-    Relay relay{0, Parcels::towards(!ffn, shape_), Parcels::towards(ffn, shape_)};
+    Relay relay{0, true, Parcels::towards(!ffn, shape_), Parcels::towards(ffn, shape_)};
     e.window = windows.of[e.rank];
     std::copy_n(windows.of + shape_.attention, shape_.ffn, board.ffn_windows);
     for (const Line& line : lines_) {
       const auto [attention, gateway, members, near] = line.pairing;
       if (line.ends_at(e.rank)) {
         Wire& wire = board.wires[relay.wires++] = near ? near_wire(line, ffn, windows) : far_wire(line, *dock);
+        relay.all_staged &= wire.staged;
         wire.ledgers = reinterpret_cast<uint64_t*>(e.window + line.ends[ffn].ledgers);
         wire.replies = e.window + line.ends[ffn].replies;
       }
@@ -106,24 +107,25 @@ class Wiring {
     return end;
   }
 
-  static Wire wire(const Line& line, bool ffn, char* out, char* in, char* bells, char* flags) {
+  static Wire wire(const Line& line, bool ffn, char* out, char* in, char* bells, char* flags, bool staged) {
     const auto [attention, gateway, members, near] = line.pairing;
     const auto marks = [](char* at) { return reinterpret_cast<uint64_t*>(at); };
-    return {out, in, marks(bells), marks(flags), nullptr, nullptr, members, ffn ? attention : gateway, near};
+    return {out, in, marks(bells), marks(flags), nullptr, nullptr, members, ffn ? attention : gateway, near, staged};
   }
 
   static Wire near_wire(const Line& line, bool ffn, const Windows& windows) {
     char* const window[2] = {windows.of[line.pairing.attention], windows.of[line.pairing.gateway]};
     const End &here = line.ends[ffn], &there = line.ends[!ffn];
     return wire(line, ffn, window[!ffn] + there.in, window[ffn] + here.in, window[!ffn] + there.flags,
-                window[ffn] + here.flags);
+                window[ffn] + here.flags, false);
   }
 
   Wire far_wire(const Line& line, const Dock& dock) const {
     const bool ffn = shape_.is_ffn(dock.rank);
     const End& here = line.ends[ffn];
     char *cargo = dock.cargo.data.get(), *marks = dock.marks.data.get();
-    return wire(line, ffn, cargo + here.out, cargo + here.in, marks + here.bells, marks + here.flags);
+    return wire(line, ffn, cargo + here.out, cargo + here.in, marks + here.bells, marks + here.flags,
+                dock.cargo.staged);
   }
 
   Shape shape_;

@@ -15,10 +15,7 @@ class Spreader {
   Spreader(const Endpoint& e, const Relay& relay, const Wire& wire, Cursor cursor)
       : e_(&e), in_(&relay.in), wire_(&wire), cursor_(cursor) {}
 
-  bool has_news() const {
-    const Mark mark = wire_->arrived(cursor_);
-    return mark.ends(cursor_.sequence) || (mark.belongs_to(cursor_.sequence) && mark.records() > records_);
-  }
+  bool has_news() const { return wire_->arrived(cursor_).settles(cursor_.sequence, records_); }
   bool finished() const { return finished_; }
 
   // Passes on the records that have come. Whether they were sound.
@@ -28,7 +25,7 @@ class Spreader {
     if (!check_parcel(*e_, args, *wire_, header, mark.records(), cursor_.sequence)) return false;
     for (; records_ < mark.records(); ++records_)
       if (!pass_on_record()) return false;
-    if (!(finished_ = mark.ends(cursor_.sequence))) return true;
+    if (!(finished_ = mark.is_last())) return true;
     wire_->ledger(e_->shape, cursor_).records() = records_;
     for (const int f : ranks_in(wire_->members))
       send_header(e_->in.box(mailbox(f), cursor_), Header::of(cursor_.sequence, records_, header.tag()));
@@ -151,14 +148,9 @@ bool Rank::collect(const CombineArgs& args, Cursor cursor) {
   // Until the record has come, or with none, the whole parcel.
   const auto wait_for_record = [&](const Wire& wire, uint32_t record = UINT32_MAX) {
     Mark mark;
-    const auto arrived = [&] {
-      mark = wire.arrived(cursor);
-      return mark.ends(cursor.sequence) || (mark.belongs_to(cursor.sequence) && mark.records() > record);
-    };
-    const uint64_t sent = wire.ledger(e.shape, cursor).records();
+    const auto arrived = [&] { return (mark = wire.arrived(cursor)).settles(cursor.sequence, record); };
     return timed_wait_for(e, wire.peer, wire.members, cursor.sequence, arrived) &&
-           check_wire(e, wire, cursor.sequence,
-                      mark.ends(cursor.sequence) ? mark.records() == sent : mark.records() <= sent);
+           check_wire(e, wire, cursor.sequence, mark.suits(wire.ledger(e.shape, cursor).records()));
   };
   bool healthy = fill_output(e, args, control_->gate, [&](int token, RankSet destinations, char* out) {
     RankSet taken = 0;

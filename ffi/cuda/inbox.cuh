@@ -41,7 +41,7 @@ AFD_DEVICE void wipe_previous_routes(const Endpoint& e, Cursor cursor, Divisor s
 template <int kAtOnce, bool kAligned = false, class Part>
 AFD_DEVICE void scatter(const Layout& in, const Part& part, typename Part::Column column, int byte, int row, int lanes,
                         Cache cache) {
-  if constexpr (Part::kHasScales) part.scatter_scales(in, column, row, lanes, byte);
+  if constexpr (Part::kHasScales) part.scatter_scales(column, row, lanes);
   if (kAligned || Part::aligned(in)) [[likely]] {
     AFD_ROLLED for (int first = 0; first < lanes; first += kAtOnce) {
       int rows[kAtOnce];

@@ -72,20 +72,23 @@ struct Piece {
   // A lane's place in the first row of an array.
   struct Column {
     char* data;
-    uint32_t* scale;
+    char* scale;
+    int scale_stride;  // 0 if the lane's scale is past the row's last
 
-    AFD_DEVICE uint32_t* scale_of(const Layout& l, uint32_t row) const {
-      return scale + size_t{row} * static_cast<uint32_t>(l.scales);
+    AFD_DEVICE uint32_t* scale_of(uint32_t row) const {
+      return reinterpret_cast<uint32_t*>(scale + size_t{row} * static_cast<uint32_t>(scale_stride));
     }
   };
-  AFD_DEVICE static Column column_of(char* rows, uint32_t* scales, int byte) {
-    return {pinned(rows + byte), kFp8 ? pinned(scales + scale_index(byte)) : nullptr};
+  AFD_DEVICE static Column column_of(const Layout& l, char* rows, uint32_t* scales, int byte) {
+    if (!kFp8) return {pinned(rows + byte)};
+    return {pinned(rows + byte), pinned(reinterpret_cast<char*>(scales + scale_index(byte))),
+            pinned(scale_index(byte) < l.scales ? 4 * l.scales : 0)};
   }
 
   template <bool kAligned = true>
   AFD_DEVICE void write_array(const Layout& l, Column column, int row, int byte, Cache cache) const {
     write_vectors<kAligned>(l, column, row, byte, cache);
-    if (has_scale(l, byte)) *column.scale_of(l, row) = scale;
+    if (has_scale(l, byte)) *column.scale_of(row) = scale;
   }
 
   template <bool kAligned = true>
@@ -100,12 +103,12 @@ struct Piece {
   }
 
   // To the rows that the first `lanes` lanes name. A piece has few scales, so one store serves several rows.
-  AFD_DEVICE void scatter_scales(const Layout& l, Column column, int row, int lanes, int byte) const {
+  AFD_DEVICE void scatter_scales(Column column, int row, int lanes) const {
     const uint32_t value = __shfl_sync(kAllLanes, scale, lane() % kScales);
     int first = 0;
     AFD_ROLLED do {
       const int to = __shfl_sync(kAllLanes, row, first + lane() / kScales);
-      if (to >= 0 && scale_index(byte) < l.scales) *column.scale_of(l, to) = value;
+      if (to >= 0 && column.scale_stride) *column.scale_of(to) = value;
     }
     while ((first += kLanes / kScales) < lanes);
   }
@@ -113,9 +116,13 @@ struct Piece {
   // Relaxed loads are enough: either each word is checked, or the row's flag has been acquired. Vectors past the
   // row's end are left as they were.
   AFD_DEVICE void read_box(const Layout& l, char* row, int byte) {
+    read_vectors(l, row, byte);
+    if (has_scale(l, byte)) scale = load_relaxed(scale_in(l, row, byte));
+  }
+
+  AFD_DEVICE void read_vectors(const Layout& l, char* row, int byte) {
     for (int v = 0; v < kVectors; ++v)
       if (has_vector(l, byte, v)) vectors[v] = load_shared_words(row + byte + v * kWarpBytes);
-    if (has_scale(l, byte)) scale = load_relaxed(scale_in(l, row, byte));
   }
 
   // Relaxed stores are enough: either each word marks its own arrival, or a release follows.

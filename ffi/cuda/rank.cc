@@ -115,7 +115,7 @@ Dock::Memory dock_memory(int device, size_t bytes, bool on_gpu) {
     const OnDevice here(device);
     on_gpu ? cudaFree(data) : cudaFreeHost(data);
   };
-  return {{static_cast<char*>(data), release}, bytes, on_gpu};
+  return {{static_cast<char*>(data), release}, bytes, on_gpu, !on_gpu};
 }
 
 }  // namespace
@@ -144,6 +144,7 @@ void Rank::allocate(const RankOptions& o) {
   load_combine(o.shape);
   load_probes();
   if (wiring_.spans_hosts()) load_send_and_collect(o.shape), load_spread_and_gather(o.shape);
+  overlap_ = wiring_.spans_hosts() && kernels_can_overlap();
   endpoint_.blocks = o.num_sms;
 
   const size_t bytes = wiring_.sizes(o.rank).window;

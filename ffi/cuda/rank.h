@@ -34,11 +34,11 @@ class Rank {
   }
   void receive(Stream stream, const ReceiveArgs& args) {
     if (relay_.wires) spread(endpoint_, relay_, args, stream);
-    gpu::receive(endpoint_, args, stream);
+    gpu::receive(endpoint_, args, {stream, relay_.wires && overlap_});
   }
   void reply(Stream stream, const ReplyArgs& args) {
     gpu::reply(endpoint_, args, stream);
-    if (relay_.wires) gather(endpoint_, relay_, args.tokens, stream);
+    if (relay_.wires) gather(endpoint_, relay_, args.tokens, {stream, overlap_});
   }
   void combine(Stream stream, const CombineArgs& args) {
     relay_.wires ? collect(endpoint_, relay_, args, stream) : gpu::combine(endpoint_, args, stream);
@@ -56,6 +56,7 @@ class Rank {
   SharedMemory board_;
   std::shared_ptr<Dock> dock_;
   Relay relay_{};
+  bool overlap_ = false;           // receive with spread, and gather with reply
   cudaStream_t stream_ = nullptr;  // for set-up and statistics, so that they never queue behind a waiting kernel
   char* window_ = nullptr;
   std::vector<std::shared_ptr<char>> mapped_;

@@ -251,8 +251,8 @@ class Receiver {
       const int count = __popc(__ballot_sync(kAllLanes, row >= 0));
       if (!count) continue;
       if (!read || !source.part.arrived()) read_part(source);
-      scatter<4>(e_.in, source.part, Part::column_of(args_.x, args_.scales, source.byte), source.byte, row, count,
-                 Cache::kPassThrough);
+      scatter<4>(e_.in, source.part, Part::column_of(e_.in, args_.x, args_.scales, source.byte), source.byte, row,
+                 count, Cache::kPassThrough);
       Part::leave_box(e_.in, source.row, source.byte, source.small);
     }
   }
@@ -287,6 +287,7 @@ AFD_KERNEL receive_kernel(const __grid_constant__ Items items, const __grid_cons
                           const __grid_constant__ ReceiveArgs args, const __grid_constant__ Endpoint e) {
   __shared__ Shared shared;
   extern __shared__ int4 counters[];
+  const EndsInOrder after_spread;
   const Turn turn(e, e.control->started);
   const bool in_order = may_start(turn.cursor.sequence, finished_exchanges(e), e.shape.depth);
   if (!turn.advance(e, e.control->started, turn.admits(e, in_order))) return Batch(e, args).leave_empty(false);
@@ -307,8 +308,8 @@ Tiling receive_tiling(const Endpoint& e, int tokens) {
       {.tokens = e.peers * tokens, .row_bytes = e.in.row_bytes, .blocks = blocks, .small = e.in.is_small(tokens)});
 }
 
-void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
-  if (receive_small(e, args, stream)) return;
+void receive(const Endpoint& e, const ReceiveArgs& args, Queue queue) {
+  if (receive_small(e, args, queue)) return;
   const int spans = receive_tiling(e, args.tokens).spans;
   const Tiling tiling = Tiling::of({.tokens = e.peers * args.tokens,
                                     .row_bytes = e.in.row_bytes,
@@ -320,8 +321,8 @@ void receive(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
   const int tile = std::min({tiling.items.list_visits(), kMostThreads / e.shape.top_k, room});
   const Geometry g{Groups::Size::of(e, args, ceil_div(tile, kBandTokens)), tile - tile % Plan::kMaxWaves,
                    Divisor::of(e.peers), Divisor::of(e.shape.top_k), Divisor::of(spans)};
-  launch(kernel_for(e.shape.fp8, args.by_token), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(),
-         stream, tiling.items, g, args, e);
+  launch(kernel_for(e.shape.fp8, args.by_token), dim3(spans, tiling.shares), kMostWarps, 4 * g.groups.counters(), queue,
+         tiling.items, g, args, e);
 }
 
 void load_receive(const Shape& shape) {

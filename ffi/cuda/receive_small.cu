@@ -86,7 +86,8 @@ class Mover {
         live_(offset_ < span.count),
         place_{pinned((span.first + offset_) / g.tokens), pinned((span.first + offset_) % g.tokens)},
         row_(pinned(e.mailbox_of(place_.sender) + e.in.row_at(cursor, place_.token, true))),
-        column_(Part::column_of(args.x, args.scales, byte_)),
+        column_(Part::column_of(e.in, args.x, args.scales, byte_)),
+        scale_at_(kFp8 ? pinned(Part::scale_in(e.in, row_, byte_)) : nullptr),
         weight_at_(pinned(e.inbox(place_.sender, cursor).weights + place_.token * e.shape.top_k + lane())) {}
 
   AFD_DEVICE bool live() const { return live_; }
@@ -110,7 +111,8 @@ class Mover {
       if (!arrived()) well = well && wait(e, place_.sender, cursor, [&] { return read(e), arrived(); });
       scatter<8, kAligned>(e.in, part_, column_, byte_, args.by_token && lane() ? -1 : row, args.plan.width,
                            Cache::kKeep);
-      Part::leave_box(e.in, row_, byte_, true);
+      Piece<kVectors>::leave_box(e.in, row_, byte_, true);
+      if (has_scale()) store_relaxed(scale_at_, kEmpty);
     }
     if (records() && lane() < e.shape.top_k) {
       Batch(e, args).record(blockIdx.x * items.list_visits() + offset_, lane(), word_, weight_, row);
@@ -121,9 +123,11 @@ class Mover {
  private:
   // Relaxed: each word marks its own arrival.
   AFD_DEVICE void read(const Endpoint& e) {
-    part_.read_box(e.in, row_, byte_);
+    part_.read_vectors(e.in, row_, byte_);
+    if (has_scale()) part_.scale = load_relaxed(scale_at_);
     if (records() && expert_of(word_) >= 0) weight_ = load_relaxed(weight_at_);
   }
+  AFD_DEVICE bool has_scale() const { return kFp8 && column_.scale_stride; }
   AFD_DEVICE bool arrived() const { return part_.arrived() && weight_ != kEmpty; }
 
   int offset_, byte_;
@@ -131,6 +135,7 @@ class Mover {
   Place place_;
   char* row_;
   typename Part::Column column_;
+  uint32_t* scale_at_;
   const uint32_t* weight_at_;
   uint32_t word_, weight_ = 0;
   int group_, rank_;
@@ -142,6 +147,7 @@ AFD_KERNEL receive_small_kernel(const __grid_constant__ Items items, const __gri
                                 const __grid_constant__ ReceiveArgs args, const __grid_constant__ Endpoint e) {
   __shared__ Shared shared;
   extern __shared__ int4 counters[];
+  const EndsInOrder after_spread;
   const Turn turn(e, e.control->started);
   const Cursor cursor = turn.cursor;
   const uint64_t finished = finished_exchanges(e);
@@ -203,7 +209,7 @@ auto kernel_for(const Shape& shape, int vectors) {
 
 }  // namespace
 
-bool receive_small(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stream) {
+bool receive_small(const Endpoint& e, const ReceiveArgs& args, Queue queue) {
   const Tiling tiling = receive_tiling(e, args.tokens);
   if (!args.tokens || !e.in.is_small(args.tokens) || tiling.items.span_tokens > kBandTokens || e.peers > kMostWarps)
     return false;
@@ -213,7 +219,7 @@ bool receive_small(const Endpoint& e, const ReceiveArgs& args, cudaStream_t stre
                    Divisor::of(args.tokens),     warps / e.peers * kLanes, e.peers * slots > kUngatedSlots};
   // Padding can be far more than the rows, so it gets every block. Shares past the row's end move nothing.
   const int shares = args.align > 1 ? e.blocks / tiling.spans : tiling.shares;
-  launch(kernel_for(e.shape, tiling.vectors), dim3(tiling.spans, shares), warps, 4 * g.groups.counters(), stream,
+  launch(kernel_for(e.shape, tiling.vectors), dim3(tiling.spans, shares), warps, 4 * g.groups.counters(), queue,
          tiling.items, g, args, e);
   return true;
 }

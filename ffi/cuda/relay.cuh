@@ -1,15 +1,21 @@
 // What the kernels that serve wires share. blockIdx.y picks a wire, and the blocks along x are that wire's crew.
 #pragma once
 
+#include "cuda/arrivals.cuh"
 #include "cuda/kernels.h"
 #include "cuda/piece.cuh"
-#include "cuda/turn.cuh"
 
 namespace afd::gpu {
 
 constexpr int kPieceBytes = kLargeVectors * kWarpBytes;
-// Writers of parcels keep to few blocks, since a crew of one saves a fence. An SM reads slowly across PCIe.
-constexpr int kWriterItems = kMostWarps, kReaderItems = 4;
+constexpr int kReaderItems = 4, kStagedWriters = 4;
+
+// The wires, in shared memory once a barrier has passed. Their loads then go out with the kernel's first.
+AFD_DEVICE const Wire* fetch_wires(const Endpoint& e, const Relay& relay) {
+  __shared__ Wire wires[kMaxRanks];
+  if (threadIdx.x < relay.wires) wires[threadIdx.x] = e.control->switchboard.wires[threadIdx.x];
+  return wires;
+}
 
 // How a row is cut. An item is one piece of one row.
 struct Pieces {
@@ -17,44 +23,52 @@ struct Pieces {
 
   static Pieces of(const Layout& layout) { return {Divisor::of(ceil_div(layout.row_bytes, kPieceBytes))}; }
 
-  // As far as the blocks go, each has at most `items`.
-  dim3 grid(const Endpoint& e, int wires, int tokens, int items) const {
-    const int lines = std::min(wires, e.blocks);
-    return dim3(std::clamp<int64_t>(ceil_div<int64_t>(int64_t{tokens} * per_row.value, items), 1, e.blocks / lines),
-                lines);
+  // An SM reads slowly across PCIe, so readers spread out.
+  dim3 readers(const Endpoint& e, int wires, int tokens) const {
+    return grid(e, wires, tokens, kReaderItems, e.blocks);
   }
 
-  // Calls `move(row, byte)` for this warp's items among those of rows `first` to `end`, which the block has to itself.
+  // Writers keep together, since a crew of one saves a fence. A few blocks fill PCIe, and with more, a wave's fence
+  // would only queue behind the next wave's rows.
+  dim3 writers(const Endpoint& e, const Relay& relay, int tokens) const {
+    return grid(e, relay.wires, tokens, kMostWarps, relay.all_staged ? kStagedWriters : e.blocks);
+  }
+
+  // As far as the blocks go, each has at most `items`.
+  dim3 grid(const Endpoint& e, int wires, int tokens, int items, int most_crew) const {
+    const int lines = std::min(wires, e.blocks);
+    const int64_t wanted = ceil_div<int64_t>(int64_t{tokens} * per_row.value, items);
+    return dim3(std::clamp<int64_t>(wanted, 1, std::min(most_crew, e.blocks / lines)), lines);
+  }
+
+  // Calls `move(row, byte)` for this warp's items among those of rows `first` to `end`, which `move` may lower. Blocks
+  // take whole rows in turn, so that all have some of the earliest, and a block's first `movers` warps take its items.
   template <class Move>
-  AFD_DEVICE void deal(int first, int end, Move move) const {
-    AFD_ROLLED for (int row = first + warp() / per_row, piece = warp() % per_row; row < end;) {
+  AFD_DEVICE void deal(int first, const int& end, int movers, Move move) const {
+    if (warp() >= movers) return;
+    AFD_ROLLED for (int row = first + blockIdx.x, piece = warp();; piece += movers) {
+      row += piece / per_row * gridDim.x, piece = piece % per_row;
+      if (row >= end) return;
       move(row, piece * kPieceBytes + lane() * 16);
-      piece += warps();
-      row += piece / per_row, piece = piece % per_row;
     }
   }
 };
 
-// This block's share of `count` rows.
-struct Share {
-  int first, end;
-
-  AFD_DEVICE explicit Share(uint32_t count) {
-    const uint32_t each = ceil_div(count, gridDim.x);
-    first = min(blockIdx.x * each, count), end = min(first + each, count);
-  }
-};
-
-// A large parcel for another host is rung for in waves, so that the first travels while the rest cross PCIe.
+// A parcel for another host is rung for in waves, so that the first travels while the rest are written. They grow, as
+// the network is the slower. Each costs a fence, which pays far sooner across PCIe.
 struct Waves {
-  static constexpr size_t kFromBytes = 384 << 10;
+  static constexpr size_t kStagedBytes = 96 << 10, kDirectBytes = 1 << 20;  // for two; four times that for three
   uint32_t rows, count;
 
-  AFD_DEVICE Waves(const Parcels& out, const Wire& wire, uint32_t rows)
-      : rows(rows), count(wire.near || out.bytes(rows) < kFromBytes ? 1 : Plan::kMaxWaves) {}
+  AFD_DEVICE Waves(const Relay& relay, const Wire& wire, uint32_t rows) : rows(rows) {
+    const size_t bytes = wire.near ? 0 : relay.out.bytes(rows), least = wire.staged ? kStagedBytes : kDirectBytes;
+    count = 1 + (bytes >= least) + (bytes >= 4 * least);
+  }
 
   // A wave's first row.
-  AFD_DEVICE uint32_t start(uint32_t wave) const { return wave == count ? rows : wave * (rows / Plan::kMaxWaves); }
+  AFD_DEVICE uint32_t start(uint32_t wave) const {
+    return wave == count ? rows : wave * wave * (count == 2 ? rows / 4 : rows / 9);
+  }
 
   // By the whole block, once it has written its part of the wave. The last block of the crew rings.
   AFD_DEVICE void ring(const Endpoint& e, int w, const Wire& wire, Cursor cursor, int wave, uint32_t records,
@@ -69,31 +83,12 @@ struct Waves {
   }
 };
 
-// Whether the whole parcel came. The time counts against each of `peers`.
-// Reads of one word across PCIe queue up, a microsecond each. So the crew's first block polls the flag and echoes it
-// in device memory. The others look at the flag itself only seldom, so as not to depend on that block.
-AFD_DEVICE bool wait_for_parcel(const Endpoint& e, int w, const Wire& wire, RankSet peers, Cursor cursor, Mark& mark) {
-  uint64_t* echo = &e.control->switchboard.echoes[w];
-  const uint64_t start = now_ns();
-  uint32_t polls = 0;
-  const bool came = wait(e, wire.peer - e.first_peer, cursor, [&] {
-    const bool listens = blockIdx.x != 0 && ++polls % (kPollsPerVigil / 2) != 0;
-    mark = listens ? Mark{load_acquire(echo)} : wire.arrived(cursor);
-    return mark.ends(cursor.sequence);
-  });
-  if (!came || blockIdx.x != 0) return came;
-  if (gridDim.x > 1) fence_device(), store_relaxed(echo, mark.word);  // a release: passes the flag's acquire on
-  const uint64_t waited = now_ns() - start;
-  AFD_ROLLED while (peers) tally(&e.control->waited_ns[pop(peers)], waited);
-  return true;
-}
-
 // The rounded sum of one piece of the rows of `sources`, in their order. The loads of several are in flight at once,
 // as they may cross PCIe. `settle(source, row, part)` may then wait for each, and `leave(row)` follows its use.
 template <class Codec, class RowOf, class Settle, class Leave>
 AFD_DEVICE Piece<kLargeVectors> sum_rows(const Layout& layout, RankSet sources, int byte, RowOf row_of, Settle settle,
                                          Leave leave) {
-  constexpr int kAtOnce = 3;
+  constexpr int kAtOnce = 2;
   Sum<Codec, kLargeVectors> sum;
   AFD_ROLLED while (sources) {
     Piece<kLargeVectors> parts[kAtOnce] = {};

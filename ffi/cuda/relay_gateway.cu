@@ -6,34 +6,59 @@
 namespace afd::gpu {
 namespace {
 
+// What a block of spread keeps in shared memory.
+struct Desk {
+  Arrivals arrivals;
+  char* windows[kMaxRanks];
+
+  AFD_DEVICE char* mailbox(const Endpoint& e, const Wire& wire, int member) const {
+    return windows[member] + e.in.mailbox_at(wire.peer);
+  }
+};
+
+// By the lookout. It checks the parcel, and without its headers no member reads a row. So the movers need only stay in
+// bounds.
+AFD_DEVICE void watch_parcel(const Endpoint& e, const ReceiveArgs& args, const Parcels& in, int w, const Wire& wire,
+                             bool is_last_wire, Cursor cursor, Desk& desk) {
+  Mark mark;
+  const auto fits = [&](Mark mark) { return mark.records() <= args.tokens; };
+  if (!desk.arrivals.follow(e, w, wire, RankSet{1} << wire.peer, cursor, mark, fits)) return;
+  // Only once this block will soon end. Otherwise, on a shared GPU, the waiting blocks of both kernels could keep a
+  // sender's out, and receive could blame its long wait on a sender that has sent all and closed.
+  if (is_last_wire && e.in.is_small(mark.records())) let_next_kernel_start();
+  if (blockIdx.x != 0) return;
+  const Header header = read_header(in.header(wire.in, cursor));
+  if (!check_parcel(e, args, wire, header, mark.records(), cursor.sequence)) return;
+  wire.ledger(e.shape, cursor).records() = mark.records();
+  const auto onward = bits_as<ulonglong2>(Header::of(cursor.sequence, mark.records(), header.tag()));
+  AFD_ROLLED for (RankSet rest = wire.members; rest;)
+      store_shared_pair(e.in.box(desk.mailbox(e, wire, pop(rest)), cursor).header, onward);
+}
+
 template <bool kFp8>
 AFD_KERNEL spread_kernel(const Pieces pieces, const Divisor local_experts, const __grid_constant__ Relay relay,
                          const __grid_constant__ ReceiveArgs args, const __grid_constant__ Endpoint e) {
-  __shared__ Mark mark;
+  __shared__ Desk desk;
   const Turn turn(e, e.control->started);  // receive advances it
   const Cursor cursor = turn.cursor;
+  const Wire* wires = fetch_wires(e, relay);
+  if (const uint32_t f = threadIdx.x - kMaxRanks; f < e.shape.ffn)
+    desk.windows[f] = e.control->switchboard.ffn_windows[f];
+  desk.arrivals.clear();
   if (!__syncthreads_and(turn.admits(e, may_start(cursor.sequence, finished_exchanges(e), e.shape.depth)))) return;
+  // No row can be placed until it is known whether the parcel is small.
+  const bool surely_small = e.in.is_small(args.tokens);
+  const int undecided = surely_small ? 0 : e.in.small_tokens;
 
   AFD_ROLLED for (int w = blockIdx.y; w < relay.wires; w += gridDim.y) {
-    const Wire wire = e.control->switchboard.wires[w];
-    const Ledger ledger = wire.ledger(e.shape, cursor);
-    const auto mailbox = [&](int f) { return e.control->switchboard.ffn_windows[f] + e.in.mailbox_at(wire.peer); };
-    // The barrier passes the first thread's acquire on to the others.
-    if (!__syncthreads_and(threadIdx.x || wait_for_parcel(e, w, wire, RankSet{1} << wire.peer, cursor, mark))) return;
-    const uint32_t records = mark.records();
-    const bool small = e.in.is_small(records);
-    // One warp checks the parcel, and without its headers no member reads a row. The others need only stay in bounds.
-    const Share share(min(records, args.tokens));
-    if (blockIdx.x == 0 && warp() == warps() - 1) {
-      const Header header = read_header(relay.in.header(wire.in, cursor));
-      const Header onward = Header::of(cursor.sequence, records, header.tag());
-      const RankSet members = check_parcel(e, args, wire, header, records, cursor.sequence) ? wire.members : 0;
-      ledger.records() = records;
-      AFD_ROLLED for (int f = lane(); f < e.shape.ffn; f += kLanes) {
-        if (members >> f & 1) store_shared_pair(e.in.box(mailbox(f), cursor).header, bits_as<ulonglong2>(onward));
-      }
-    }
-    pieces.deal(share.first, share.end, [&](int index, int byte) {
+    const Wire& wire = wires[w];
+    const bool is_last_wire = w + gridDim.y >= relay.wires;
+    if (threadIdx.x == Arrivals::kMovers * kLanes) watch_parcel(e, args, relay.in, w, wire, is_last_wire, cursor, desk);
+    int end = args.tokens;
+    pieces.deal(0, end, Arrivals::kMovers, [&](int index, int byte) {
+      const int arrived = desk.arrivals.beyond(w, max(index, undecided));
+      if (index >= arrived) return void(end = arrived);
+      const bool small = e.in.is_small(arrived);
       char* record = relay.in.record(wire.in, cursor, index);
       Piece<kLargeVectors, kFp8> piece{};
       piece.read_box(e.in, record, byte);
@@ -45,19 +70,22 @@ AFD_KERNEL spread_kernel(const Pieces pieces, const Divisor local_experts, const
       RankSet destinations = 0;
       AFD_ROLLED for (RankSet rest = wire.members; rest;) {
         const int f = pop(rest);
-        if (has_route) route.write(e, e.in.box(mailbox(f), cursor), f, index, weight);
+        char* mailbox = desk.mailbox(e, wire, f);
+        if (has_route) route.write(e, e.in.box(mailbox, cursor), f, index, weight);
         if (!route.slots_at(f)) continue;
-        piece.write_box(e.in, mailbox(f) + e.in.row_at(cursor, index, small), byte, small);
+        piece.write_box(e.in, mailbox + e.in.row_at(cursor, index, small), byte, small);
         destinations |= RankSet{1} << f;
       }
-      if (byte == 0) ledger.destinations(index) = destinations;
+      if (byte == 0) wire.ledger(e.shape, cursor).destinations(index) = destinations;
     });
+    if (surely_small && is_last_wire) return;
     __syncthreads();
-    if (small || warp() != 0) continue;
+    const int records = desk.arrivals.beyond(w, Arrivals::kAll);
+    if (e.in.is_small(records) || warp() != 0) continue;
     fence_system();  // releases the block's rows, which the barrier has ordered before it
-    AFD_ROLLED for (int index = share.first + lane(); index < share.end; index += kLanes) {
+    AFD_ROLLED for (int index = blockIdx.x + lane() * gridDim.x; index < records; index += kLanes * gridDim.x) {
       AFD_ROLLED for (RankSet rest = wire.members; rest;)
-          store_relaxed(e.in.box(mailbox(pop(rest)), cursor).flags + index, cursor.flag());
+          store_relaxed(e.in.box(desk.mailbox(e, wire, pop(rest)), cursor).flags + index, cursor.flag());
     }
   }
 }
@@ -65,12 +93,15 @@ AFD_KERNEL spread_kernel(const Pieces pieces, const Divisor local_experts, const
 template <class Codec>
 AFD_KERNEL gather_kernel(const Pieces pieces, const __grid_constant__ Relay relay, const __grid_constant__ Endpoint e) {
   using Part = Piece<kLargeVectors>;
-  const Turn turn(e, e.control->finished);
-  const Cursor cursor = turn.cursor.previous(e.shape.depth);  // reply has advanced it
-  if (!__syncthreads_and(turn.working(e))) return;
+  const EndsInOrder after_reply;
+  const Turn turn(e, e.control->gathered);
+  const Cursor cursor = turn.cursor;
+  const Wire* wires = fetch_wires(e, relay);
+  // If reply was out of order, it fails the exchange, and its header never comes.
+  if (!turn.advance(e, e.control->gathered, turn.working(e))) return;
 
   AFD_ROLLED for (int w = blockIdx.y; w < relay.wires; w += gridDim.y) {
-    const Wire wire = e.control->switchboard.wires[w];
+    const Wire& wire = wires[w];
     const Ledger ledger = wire.ledger(e.shape, cursor);
     const uint32_t records = ledger.records();
     const bool small = e.out.is_small(records);
@@ -94,11 +125,10 @@ AFD_KERNEL gather_kernel(const Pieces pieces, const __grid_constant__ Relay rela
       sum_rows<Codec>(e.out, ledger.destinations(index), byte, row_of, settle, leave)
           .write_box(e.out, relay.out.record(wire.out, cursor, index), byte, true);
     };
-    const Waves waves(relay.out, wire, records);
+    const Waves waves(relay, wire, records);
     AFD_ROLLED for (int wave = 0; wave < waves.count; ++wave) {
-      const uint32_t first = waves.start(wave), end = waves.start(wave + 1);
-      const Share share(end - first);
-      pieces.deal(first + share.first, first + share.end, sum);
+      const int end = waves.start(wave + 1);
+      pieces.deal(waves.start(wave), end, kMostWarps, sum);
       waves.ring(e, w, wire, cursor, wave, end, well);
     }
   }
@@ -114,14 +144,19 @@ auto gather_kernel_for(Dtype dtype) {
 
 void spread(const Endpoint& e, const Relay& relay, const ReceiveArgs& args, cudaStream_t stream) {
   const Pieces pieces = Pieces::of(e.in);
-  launch(spread_kernel_for(e.shape), pieces.grid(e, relay.wires, args.tokens, kReaderItems), kMostWarps, 0, stream,
-         pieces, Divisor::of(e.local_experts), relay, args, e);
+  launch(spread_kernel_for(e.shape), pieces.readers(e, relay.wires, args.tokens), kMostWarps, 0, stream, pieces,
+         Divisor::of(e.local_experts), relay, args, e);
 }
 
-void gather(const Endpoint& e, const Relay& relay, int tokens, cudaStream_t stream) {
+void gather(const Endpoint& e, const Relay& relay, int tokens, Queue queue) {
   const Pieces pieces = Pieces::of(e.out);
-  launch(gather_kernel_for(e.shape.dtype), pieces.grid(e, relay.wires, tokens, kWriterItems), kMostWarps, 0, stream,
-         pieces, relay, e);
+  launch(gather_kernel_for(e.shape.dtype), pieces.writers(e, relay, tokens), kMostWarps, 0, queue, pieces, relay, e);
+}
+
+bool kernels_can_overlap() {
+  cudaFuncAttributes kernel;
+  check(cudaFuncGetAttributes(&kernel, spread_kernel<false>), "describe a kernel");
+  return kernel.ptxVersion >= 90;
 }
 
 void load_spread_and_gather(const Shape& shape) {

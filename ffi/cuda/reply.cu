@@ -65,6 +65,7 @@ struct GivenSum {
 // `kSmall` says that every sender must be small.
 template <class Answer, bool kSmall>
 AFD_KERNEL reply_kernel(const Items items, const __grid_constant__ ReplyArgs args, const __grid_constant__ Endpoint e) {
+  let_next_kernel_start();  // a gateway's gather
   Entry entry = Entry::fetch(args.plan, items, warp());
   const auto list = bits_as<Plan::List>(load16(args.plan.lists + blockIdx.x));
   const Turn turn(e, e.control->finished);

@@ -22,6 +22,15 @@ struct Route {
 
   AFD_DEVICE uint32_t slots_at(int rank) const { return __ballot_sync(kAllLanes, owner == rank); }
 
+  // As from `destinations_of`.
+  AFD_DEVICE RankSet destinations(int64_t& id_at_fault) const {
+    id_at_fault = __shfl_sync(kAllLanes, id, __ffs(invalid_slots) - 1);
+    const RankSet own = owner < 0 ? 0 : RankSet{1} << owner;
+    const uint32_t low = __reduce_or_sync(kAllLanes, uint32_t(own)),
+                   high = __reduce_or_sync(kAllLanes, uint32_t(own >> 32));
+    return invalid_slots ? kInvalidRoute : RankSet{high} << 32 | low;
+  }
+
   // Whether the token goes to FFN rank `f`. That rank gets a word for every slot, so it knows how many to wait for.
   AFD_DEVICE bool write(const Endpoint& e, const Box& box, int f, int token, uint32_t weight) const {
     const int slot = token * e.shape.top_k + lane();

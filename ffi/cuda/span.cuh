@@ -8,7 +8,6 @@
 #define AFD_KERNEL __global__ __launch_bounds__(kMostThreads, 1) void
 // A lone warp issues about 300 instructions a microsecond, so setting up an unrolled loop that runs once is dear.
 #define AFD_ROLLED _Pragma("unroll 1")
-#define AFD_UNROLLED _Pragma("unroll")
 
 namespace afd::gpu {
 

@@ -1,4 +1,5 @@
-// A rank's progress thread. It mirrors each parcel that the rank rings for to the other host: put, fence, flag.
+// A rank's progress thread. It mirrors each parcel that the rank rings for to the other host: by put, fence and
+// flag, or in letters.
 #pragma once
 
 #include <poll.h>
@@ -7,9 +8,10 @@
 #include <algorithm>
 #include <chrono>
 #include <future>
+#include <span>
 #include <utility>
 
-#include "core/dock.h"
+#include "net/letters.h"
 
 namespace afd::net {
 
@@ -25,6 +27,7 @@ class Courier {
   // that it has been idle, which is then all that a late start can cost.
   static constexpr int kNapShare = 64;
   static constexpr Clock::duration kShortestNap = 200us, kLongestNap = 5ms;
+  static constexpr size_t kTidyBytes = 8 << 10;  // about a microsecond's work
 
   Courier(std::shared_ptr<Transport> transport, std::shared_ptr<Dock> dock, bool spare_cores)
       : transport_(transport),
@@ -44,7 +47,7 @@ class Courier {
       if (busy) {
         busy_at = now;
       } else if (now - busy_at < watch_) {
-        sched_yield();
+        if (!tidy()) sched_yield();
       } else if (nap(std::clamp((now - busy_at) / kNapShare, kShortestNap, kLongestNap))) {
         busy_at = Clock::now();
       }
@@ -74,8 +77,10 @@ class Courier {
   struct Round {
     Wire wire;
     Cursor cursor;
-    size_t sent = 0;       // of the cursor's parcel
-    size_t last_size = 0;  // of the one before
+    size_t sent = 0;                  // of the cursor's parcel
+    size_t last_size = 0;             // of the one before
+    std::span<const char> held = {};  // what this core's cache may still have of that one
+    bool by_letter = false;
   };
 
   // Whether there was any.
@@ -99,17 +104,44 @@ class Courier {
   bool deliver(Round& round) {
     const Cursor cursor = round.cursor;
     const Mark mark{load_acquire(round.wire.bells + cursor.row_slot)};  // acquire: the records have been written
-    const bool last = mark.ends(cursor.sequence);
     const size_t ready = parcels_.bytes(mark.records());
-    if (!last && !(mark.belongs_to(cursor.sequence) && ready > round.sent)) return false;
+    if (!mark.belongs_to(cursor.sequence) || !(mark.is_last() || ready > round.sent)) return false;
     bytes_sent_ += ready - round.sent + sizeof mark;
-    const size_t at = parcels_.at(cursor) + round.sent;
-    const Envelope envelope{uint32_t(dock_->rank), cursor.row_slot, mark};
-    if (round.sent || !last || !transport_->send_letter(round.wire, at, ready, envelope))
-      send(round.wire, at, ready - round.sent, cursor.row_slot, mark.word);
+    // A long put saves the receiver a copy, but leaves the bytes in that core's cache, where a GPU reads them slowly.
+    if (!round.sent)
+      round.by_letter = (round.wire.staged || ready <= kLongestLetter) && transport_->takes_letters(round.wire);
+    if (round.by_letter) {
+      send_letters(round, mark, ready);
+    } else {
+      send(round.wire, parcels_.at(cursor) + round.sent, ready - round.sent, cursor.row_slot, mark.word);
+    }
     round.sent = ready;
-    if (last) round = {round.wire, cursor.next(dock_->shape.depth), 0, ready};
+    if (!mark.is_last()) return true;
+    const size_t held = round.wire.staged && round.by_letter ? ready : 0;
+    round = {round.wire, cursor.next(dock_->shape.depth), 0, ready, {round.wire.out + parcels_.at(cursor), held}};
     return true;
+  }
+
+  // In idle moments: readies a little of a sent parcel for the GPU's next write. Whether there was any left.
+  bool tidy() {
+    for (Round& round : rounds_) {
+      if (round.held.empty()) continue;
+      const size_t bytes = std::min(round.held.size(), kTidyBytes);
+      demote(round.held.data(), bytes);
+      round.held = round.held.subspan(bytes);
+      return true;
+    }
+    return false;
+  }
+
+  void send_letters(const Round& round, Mark mark, size_t end) {
+    size_t at = round.sent;
+    do {
+      const size_t bytes = letter_bytes(at, end);
+      transport_->send_letter(round.wire, parcels_.at(round.cursor) + at, bytes,
+                              {uint32_t(dock_->rank), round.cursor.row_slot, at, mark});
+      at += bytes;
+    } while (at < end);
   }
 
   void send(const Wire& wire, size_t at, size_t bytes, int slot, uint64_t word) {

@@ -2,22 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <future>
+#include <optional>
 
-#include "core/dock.h"
+#include "net/letters.h"
 #include "net/ucx.h"
 
 namespace afd::net {
 
 class Transport : public Worker {
  public:
-  // Where a wire's other end takes parcels and flags, with the keys to those two, and whether it takes letters.
-  using Berth = std::tuple<uint64_t, std::string, uint64_t, std::string, bool>;
-
-  // Over TCP, each put is a message and an answer. So a small parcel goes as a letter instead: one message that holds
-  // its flag too.
-  static constexpr size_t kLetterBytes = 256 << 10;
-
   Transport() : Worker(UCP_FEATURE_RMA | UCP_FEATURE_AM) {
     ucp_am_handler_param_t handler{};
     handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
@@ -29,8 +24,8 @@ class Transport : public Worker {
       Envelope envelope;
       if (head_bytes != sizeof envelope || how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) return UCS_OK;
       memcpy(&envelope, head, sizeof envelope);
-      if (const Transport& t = *static_cast<Transport*>(self); t.takes_letters_)
-        t.dock_->take_letter(envelope, body, bytes);
+      if (auto& letterbox = static_cast<Transport*>(self)->letterbox_)
+        letterbox->take(envelope, static_cast<const char*>(body), bytes);
       return UCS_OK;
     };
     check(ucp_worker_set_am_recv_handler(worker_, &handler), "listen for messages");
@@ -45,33 +40,37 @@ class Transport : public Worker {
       if (memory) ucp_mem_unmap(context_.get(), memory);
   }
 
-  // Registers the dock. Gives each peer its berth here.
-  std::map<int, Berth> expose(std::shared_ptr<Dock> dock) {
+  // Registers the dock. Gives each peer what it needs to `aim` here: a berth, and then the two keys.
+  std::map<int, std::string> expose(std::shared_ptr<Dock> dock) {
     dock_ = dock;
     // On a thread of its own, since UCX needs the rank's GPU to be the current one.
     const std::string cargo_key =
         std::async(std::launch::async, [&] { return dock->adopt_thread(), map(dock->cargo, cargo_); }).get();
     const std::string marks_key = map(dock->marks, marks_);
     const auto chosen = ways();
-    takes_letters_ = !dock->cargo.on_gpu && !chosen.empty() &&
-                     std::ranges::all_of(chosen, [](const auto& way) { return way.first == "tcp"; });
-    std::map<int, Berth> berths;
-    for (const Wire& wire : dock->wires)
-      berths[wire.peer] = {reinterpret_cast<uint64_t>(wire.in), cargo_key, reinterpret_cast<uint64_t>(wire.flags),
-                           marks_key, takes_letters_};
+    const auto is_tcp = [](const auto& way) { return way.first == "tcp"; };
+    if (!dock->cargo.on_gpu && !chosen.empty() && std::ranges::all_of(chosen, is_tcp)) letterbox_.emplace(*dock);
+    std::map<int, std::string> berths;
+    for (const Wire& wire : dock->wires) {
+      const Berth berth{reinterpret_cast<uint64_t>(wire.in), reinterpret_cast<uint64_t>(wire.flags),
+                        uint32_t(cargo_key.size()), letterbox_.has_value()};
+      berths[wire.peer] = std::string(reinterpret_cast<const char*>(&berth), sizeof berth) + cargo_key + marks_key;
+    }
     return berths;
   }
 
-  void aim(int peer, const Berth& berth) {
-    const auto& [cargo, cargo_key, marks, marks_key, takes_letters] = berth;
-    Target& target = targets_[peer] = {{cargo}, {marks}, takes_letters && takes_letters_};
-    check(ucp_ep_rkey_unpack(endpoint(peer), cargo_key.data(), &target.cargo.key), "read a peer's key");
-    check(ucp_ep_rkey_unpack(endpoint(peer), marks_key.data(), &target.marks.key), "read a peer's key");
+  void aim(int peer, const std::string& exposed) {
+    const std::string keys = exposed.substr(sizeof(Berth));
+    Berth berth;
+    memcpy(&berth, exposed.data(), sizeof berth);
+    Target& target = targets_[peer] = {{berth.cargo}, {berth.marks}, berth.takes_letters && letterbox_};
+    check(ucp_ep_rkey_unpack(endpoint(peer), keys.data(), &target.cargo.key), "read a peer's key");
+    check(ucp_ep_rkey_unpack(endpoint(peer), &keys.at(berth.cargo_key_bytes), &target.marks.key), "read a peer's key");
   }
 
-  // Whether a whole parcel could go as a letter.
-  bool send_letter(const Wire& wire, size_t at, size_t bytes, const Envelope& envelope) {
-    if (!targets_.at(wire.peer).takes_letters || bytes > kLetterBytes) return false;
+  bool takes_letters(const Wire& wire) const { return targets_.at(wire.peer).takes_letters; }
+
+  void send_letter(const Wire& wire, size_t at, size_t bytes, const Envelope& envelope) {
     send_to(wire.peer, {reinterpret_cast<const char*>(&envelope), sizeof envelope},
             [&](ucp_ep_h endpoint, ucp_request_param_t& parameters, std::string& head) {
               parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
@@ -79,7 +78,6 @@ class Transport : public Worker {
               parameters.memory_type = UCS_MEMORY_TYPE_HOST;
               return ucp_am_send_nbx(endpoint, 0, head.data(), head.size(), wire.out + at, bytes, &parameters);
             });
-    return true;
   }
 
   // From `out` of this end to `in` of the other.
@@ -108,6 +106,11 @@ class Transport : public Worker {
   }
 
  private:
+  // Where a wire's other end takes parcels and flags.
+  struct Berth {
+    uint64_t cargo, marks;
+    uint32_t cargo_key_bytes, takes_letters;
+  };
   struct Place {
     uint64_t address;
     ucp_rkey_h key = nullptr;
@@ -143,7 +146,7 @@ class Transport : public Worker {
   std::shared_ptr<Dock> dock_;
   ucp_mem_h cargo_ = nullptr, marks_ = nullptr;
   std::map<int, Target> targets_;
-  bool takes_letters_ = false;
+  std::optional<Letterbox> letterbox_;  // if this end takes letters
 };
 
 }  // namespace afd::net

@@ -51,6 +51,15 @@ FEATURES = {
         top_k=2,
         fp8="given",
     ),
+    # On a GPU: one, two and three waves, in parcels that are small, large, or might have been either.
+    "parcels_are_read_as_they_come": Case(
+        [Step(*step) for step in [(16,), (17,), (32,), (130, "some_unused"), (300,), (300, "one_small_source")]]
+        + [Step(tokens, bound=300) for tokens in (130, 257)],
+        **APART,
+        hidden=2048,
+        depth=2,
+        together=2,
+    ),
     "2304_tokens_to_two_experts": Case([Step(2304, "first_experts")] * 2, **APART, top_k=2),
     "one_host_has_a_rank_of_each_role": Case([Step(64)] * 3, "3A3F", hosts="011011"),
 }

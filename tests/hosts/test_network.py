@@ -93,7 +93,8 @@ def test_only_live_rows_travel_and_only_between_hosts(ucx, pool, hosts, hybrid, 
         for members in wires:
             rows[[0, 1 + members[0]]] += np.isin(owners, members).any(axis=1).sum()
         overhead = sent[:, step] - rows * HIDDEN * 4
-        assert (overhead >= 0).all() and (overhead <= rows * 128 + 512).all(), (rows, overhead)
+        # A line for each route, and for each wire a line of header and a few marks.
+        assert (overhead >= 0).all() and (overhead <= rows * 128 + len(wires) * (128 + 32)).all(), (rows, overhead)
     gateways = {1 + members[0] for members in wires}
     assert not any(sent[process].any() for process in {1, 2, 3, 4} - gateways)
 

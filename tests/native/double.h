@@ -10,7 +10,7 @@
 #include <random>
 #include <utility>
 
-#include "core/dock.h"
+#include "net/letters.h"
 
 // What a bad network does on top of that.
 enum class Mischief { kNone, kIgnoreFences, kCount, kStamp, kTokens, kWildId, kRepeatedId, kLetterSize, kReplyCount };
@@ -23,17 +23,18 @@ class Double {
       : shape_(docks[rank]->shape), from_ffn_(shape_.is_ffn(rank)), mischief_(mischief), random_(rank) {
     for (const afd::Wire& here : docks[rank]->wires)
       for (const afd::Wire& there : docks[here.peer]->wires)
-        if (there.peer == rank) lanes_[here.peer] = {here.out, there.in, there.flags, docks[here.peer].get()};
+        if (there.peer == rank)
+          lanes_.emplace(here.peer, Lane{here.out, there.in, there.flags, afd::net::Letterbox(*docks[here.peer])});
   }
 
-  bool send_letter(const afd::Wire& wire, size_t at, size_t bytes, const afd::Envelope& envelope) {
-    if (mischief_ == Mischief::kLetterSize)
-      bytes += size_t{1} << 40;
-    else if (mischief_ != Mischief::kNone || random_() % 2)
-      return false;
+  bool takes_letters(const afd::Wire&) {
+    return mischief_ == Mischief::kLetterSize || (mischief_ == Mischief::kNone && random_() % 2);
+  }
+
+  void send_letter(const afd::Wire& wire, size_t at, size_t bytes, const afd::net::Envelope& envelope) {
+    if (mischief_ == Mischief::kLetterSize) bytes += size_t{1} << 40;
     Lane& lane = lanes_.at(wire.peer);
-    lane.add([=, &lane] { lane.dock->take_letter(envelope, lane.out + at, bytes); });
-    return true;
+    lane.add([=, &lane] { lane.letterbox.take(envelope, lane.out + at, bytes); });
   }
 
   void put(const afd::Wire& wire, size_t at, size_t bytes) {
@@ -86,7 +87,7 @@ class Double {
   struct Lane {
     char *out, *in;
     uint64_t* flags;
-    const afd::Dock* dock;
+    afd::net::Letterbox letterbox;
     std::deque<std::vector<std::function<void()>>> groups = {};  // of writes, with a fence between each two
     bool fenced = false;
 
