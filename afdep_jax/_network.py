@@ -20,6 +20,7 @@ COMMON_SETTINGS = {
     # Otherwise UCX emulates puts over TCP, and aborts the process when it acknowledges one whose sender has gone.
     "RNDV_THRESH": "inf",
     "TCP_SYN_CNT": "3",  # 15 s for a peer behind a firewall, not two minutes that Ctrl-C cannot end
+    "TCP_TX_MAX_BUFS": "-1",  # the default, which UCX 1.13 loses when TCP_SYN_CNT is set, and then cannot start
     "WARN_INVALID_CONFIG": "n",  # a UCX with no CUDA would warn of the transports that are ruled out below
 }
 PARCEL_SETTINGS = {"TCP_TX_SEG_SIZE": "256k", "TCP_RX_SEG_SIZE": "256k"}  # four times the bandwidth of the default
