@@ -79,6 +79,10 @@ class Network:
             try:
                 worker.connect(key, bytes.fromhex(addresses[process_of[rank]][address]))
             except RuntimeError as error:
+                if self._on_loopback and self._native.ucx_version()[:2] == (1, 20):  # openucx/ucx#11202
+                    raise ExchangeError(
+                        "UCX 1.20 cannot connect over loopback. Use another version, or another interface="
+                    ) from None
                 raise _unreachable(self._name(rank), str(error)) from None
 
         # The post knows a process by its first rank.

@@ -132,6 +132,28 @@ def test_what_one_process_lacks_is_an_error_in_all(ucx, pool, lack, words):
         assert all(word in message for word in words) and recovered, message
 
 
+def _connect_a_double(interface, version, **methods):
+    worker = mock.Mock(address=bytes, **methods)
+    net = mock.Mock(Post=lambda: worker, Courier=lambda: worker, ucx_version=lambda: version)
+    with mock.patch.object(_ucx, "net", lambda: net):
+        network = _network.Network(_hosts.pairings("01", 1, True), [0], str)
+    network.connect({0: network.listen(interface, False, False), 1: {"post": "", "1": ""}}, [0, 1])
+    return network
+
+
+@pytest.mark.parametrize(
+    ("interface", "version", "cause"),
+    [
+        ("lo", (1, 20, 1), "UCX 1.20 cannot connect over loopback"),
+        ("lo", (1, 21, 0), "could not reach 1 .unreachable"),
+        ("eth0", (1, 20, 1), "could not reach 1 .unreachable"),
+    ],
+)
+def test_ucx_1_20_is_blamed_only_for_loopback(interface, version, cause):
+    with pytest.raises(afd.ExchangeError, match=cause):
+        _connect_a_double(interface, version, connect=mock.Mock(side_effect=RuntimeError("unreachable")))
+
+
 @pytest.mark.parametrize(
     ("cards", "interface", "way", "warns"),
     [
@@ -144,13 +166,8 @@ def test_what_one_process_lacks_is_an_error_in_all(ucx, pool, lack, words):
 def test_tcp_beside_an_rdma_card_is_a_warning(tmp_path, monkeypatch, caplog, cards, interface, way, warns):
     for card in cards:
         (tmp_path / card).mkdir()
-    worker = mock.Mock(**{"address.return_value": b"", "ways.return_value": [way]})
-    net = mock.MagicMock(**{"Post.return_value": worker, "Courier.return_value": worker})
-    net.ucx_version.return_value = (1, 22, 0)
-    monkeypatch.setattr(_ucx, "net", lambda: net)
     monkeypatch.setattr(_ucx, "RDMA_CARDS", tmp_path)
-    network = _network.Network(_hosts.pairings("01", 1, True), [0], str)
-    network.connect({0: network.listen(interface, False, False), 1: {"post": "", "1": ""}}, [0, 1])
+    network = _connect_a_double(interface, (1, 22, 0), ways=lambda: [way])
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert network.transport == "/".join(way)
     assert len(warnings) == warns and all("(mlx5_0), but the exchange goes over tcp/eth0" in w for w in warnings)
