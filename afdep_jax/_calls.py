@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from afdep_jax._link import Link, Received, Sent
 from afdep_jax._native import cpu
 from afdep_jax._primitives import Result, call
 from afdep_jax._settings import INT32_MAX, Settings, whole_number
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -197,18 +195,17 @@ def combine(link: Link) -> tuple[Link, jax.Array]:
     return link._then(order, _tickets=link._tickets[1:], _sent=link._sent[1:]), y
 
 
-def overlap(link: Link, fn: Callable[..., T], *args: Any) -> tuple[Link, T]:
+def overlap[T](link: Link, fn: Callable[..., T], *args: Any) -> tuple[Link, T]:
     """Runs `fn(*args)` after the link's last call and before its next. Otherwise XLA may move it ahead of a send.
 
     Only work that depends on the arrays in `args` is held back, so pass `fn` its inputs rather than closing over them.
-    On a CPU, jax 0.10 ignores the order unless XLA_FLAGS has `--xla_disable_hlo_passes=cse_barrier_expander`.
     """
     _checks.check_link("overlap", link)
     link, args = _tie(link, args)
     return _tie(link, fn(*args))
 
 
-def _tie(link: Link, tree: T) -> tuple[Link, T]:
+def _tie[T](link: Link, tree: T) -> tuple[Link, T]:
     leaves, structure = jax.tree.flatten(tree)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and leaf.size}
     order, arrays = jax.lax.optimization_barrier((link._newest()._order, arrays))

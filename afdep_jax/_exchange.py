@@ -24,7 +24,7 @@ from afdep_jax._link import Channel, Link, link_spec
 from afdep_jax._monitor import Monitor
 from afdep_jax._settings import ROLES, Hardware, Role, Settings, whole_number
 
-Program = Callable[[Link], Any]
+type Program = Callable[[Link], Any]
 
 _numbers = itertools.count()
 _open: set["Exchange"] = set()

@@ -16,7 +16,7 @@ from afdep_jax import _internals, _native
 from afdep_jax._link import Link
 from afdep_jax._settings import Role
 
-Result = tuple[tuple[int, ...], DTypeLike]
+type Result = tuple[tuple[int, ...], DTypeLike]
 
 
 def _abstract_eval(order: Any, *operands: Any, results: Sequence[Result], **attributes: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from afdep_jax._native import cpu
 
-Role = Literal["attention", "ffn"]
+type Role = Literal["attention", "ffn"]
 ROLES: tuple[Role, Role] = ("attention", "ffn")
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 INT32_MAX = 2**31 - 1

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from options import Options
 
 BLOCK_SECONDS = 0.04
-Serve = Callable[[Any], jax.Array]  # From a received batch to the rows of its reply.
+type Serve = Callable[[Any], jax.Array]  # From a received batch to the rows of its reply.
 
 
 @dataclasses.dataclass

@@ -49,7 +49,7 @@ def _spin(results: Any, x: jax.Array, timer: jax.Array) -> tuple[jax.Array, jax.
     from jax.experimental.mosaic import gpu as mgpu
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())))
+    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), np.dtype("int32"), layout=plgpu.Layout.WG_SPLAT(())))
     def now(_: Any) -> Any:
         return mgpu.FragmentedArray.splat(mgpu.utils.globaltimer("low"), (), is_signed=True)
 

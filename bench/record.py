@@ -38,7 +38,7 @@ from runner import Run
 VERSION = 1
 BARE_SLACK = 1.5  # The bound across hosts is this many times bare puts, plus the time on one host.
 CELL_KEYS = ("blocks_us", "round_trips", "iterations", "xla_kernels", "bare_us", "bare_blocks_us", "wire_bytes")
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 def header(gpus: int) -> Record:

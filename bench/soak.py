@@ -28,7 +28,7 @@ WIDE_SHARE = 0.08  # of the calls. Large exchanges take ten times as long as the
 NAP_SHARE, NAP_SECONDS = 0.002, 0.003  # a host falls behind
 CALLS_A_LOOK = 256  # between looks for faults
 
-State = dict[str, jax.Array]  # one word a rank of each: rank, call, spoiled (a call), wrong, first_wrong, noise
+type State = dict[str, jax.Array]  # one word a rank of each: rank, call, spoiled (a call), wrong, first_wrong, noise
 
 
 def delay(link: afd.Link, state: State, position: int) -> tuple[afd.Link, State]:

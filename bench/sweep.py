@@ -35,7 +35,7 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     **{f"{a}A{f}F": {"attention_ranks": a, "ffn_ranks": f} for a, f in ((3, 1), (1, 3), (5, 1), (4, 4))},
     "same-mesh": {"same_mesh": True, "attention_ranks": 1},
 }
-Cell = tuple[str, Options, int]
+type Cell = tuple[str, Options, int]
 
 
 def plan(base: Options, only: list[str] | None, tokens: list[int] | None) -> dict[str, list[Cell]]:

@@ -15,7 +15,7 @@ import jax
 import measure
 from options import Options
 
-Cells = list[tuple[Options, int]]
+type Cells = list[tuple[Options, int]]
 
 
 def _machine() -> dict[str, Any]:

@@ -42,13 +42,11 @@ def schedule(hlo):
 def schedules():
     case = toy.case(depth=2)
     exchange, mesh, _ = case.open()
-    drops_barriers = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)  # as overlap's docstring says
-    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if drops_barriers else {}
 
     def compiled(link, overlap):
         x, ids, weights = toy.tokens(case, mesh)
         program = arrays.per_rank(lambda *args: ping_pong(overlap, *args), mesh)
-        return schedule(program.lower(link, x, ids, weights, x, x, x).compile(options).as_text())
+        return schedule(program.lower(link, x, ids, weights, x, x, x).compile().as_text())
 
     def plain(link, function, *args):
         return link, function(*args)

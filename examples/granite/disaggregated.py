@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from sequences import Plan, State
 from weights import Experts, Trunk
 
 import afdep_jax as afd
-
-T = TypeVar("T")
 
 
 def attention_step(
@@ -77,7 +75,7 @@ def connect(
     )
 
 
-def run(
+def run[T](
     source: Source,
     plan: Plan,
     follow: Callable[[Iterator[list[State]]], T],

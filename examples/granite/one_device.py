@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,6 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from sequences import Plan, State
 from weights import Experts, Trunk
-
-T = TypeVar("T")
 
 
 def mixture(experts: Experts, routed: model.Routed) -> jax.Array:
@@ -41,7 +38,7 @@ def step(config: Config, width: int, trunk: Trunk, experts: list[Experts], state
     return model.choose(config, trunk, window, state, h)
 
 
-def run(source: Source, plan: Plan, follow: Callable[[Iterator[list[State]]], T], *, dtype: DTypeLike) -> T:
+def run[T](source: Source, plan: Plan, follow: Callable[[Iterator[list[State]]], T], *, dtype: DTypeLike) -> T:
     """Gives `follow` an iterator that queues a step and yields the state after it, and returns its result."""
     mesh = Mesh(np.array(jax.local_devices()[:1]), ("device",))
     trunk, experts = weights.load_trunk(source, mesh, dtype), weights.load_experts(source, mesh, dtype)

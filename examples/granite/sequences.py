@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 PAD = -1  # no token: nothing attends to it, and it goes to no expert
 OPEN = -2  # to be generated
 
-Cache = tuple[jax.Array, jax.Array]  # keys and values, each [rows, kv heads, columns, head size]
+type Cache = tuple[jax.Array, jax.Array]  # keys and values, each [rows, kv heads, columns, head size]
 
 
 class Plan(NamedTuple):
