@@ -30,22 +30,24 @@ LAYERS_DRAWN = 3
 
 
 @jax.jit
-def work(x: jax.Array, timer: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Waits, and gives rows that depend on `x`, as a layer's would, but whose values mean nothing.
+def work(x: jax.Array, delay: jax.Array, span: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Waits for `delay`, and gives rows that depend on `x`, as a layer's would, but whose values mean nothing.
 
-    A timer is three int32 nanoseconds: how long to wait, and the clock before and after the last wait.
+    It also gives the clock before and after, in place of `span`. All times are int32 nanoseconds.
     """
-    results = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, timer))
-    return jax.pure_callback(_sleep, results, x, timer) if jax.default_backend() == "cpu" else _spin(results, x, timer)
+    # The old span must be used for its buffer to be donated. If the kernel read it, XLA would add a timed copy.
+    delay, _ = jax.lax.optimization_barrier((delay, span))
+    results = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, span))
+    return jax.pure_callback(_sleep, results, x, delay) if jax.default_backend() == "cpu" else _spin(results, x, delay)
 
 
-def _sleep(x: Any, timer: Any) -> tuple[Any, np.ndarray]:
-    start, length = time.monotonic_ns(), np.asarray(timer)[0]
-    time.sleep(length / 1e9)
-    return x, np.array([length, start, time.monotonic_ns()]).astype(np.int32)
+def _sleep(x: Any, delay: Any) -> tuple[Any, np.ndarray]:
+    start = time.monotonic_ns()
+    time.sleep(np.asarray(delay)[0] / 1e9)
+    return x, np.array([start, time.monotonic_ns()]).astype(np.int32)
 
 
-def _spin(results: Any, x: jax.Array, timer: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _spin(results: Any, x: jax.Array, delay: jax.Array) -> tuple[jax.Array, jax.Array]:
     from jax.experimental.mosaic import gpu as mgpu
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -53,34 +55,34 @@ def _spin(results: Any, x: jax.Array, timer: jax.Array) -> tuple[jax.Array, jax.
     def now(_: Any) -> Any:
         return mgpu.FragmentedArray.splat(mgpu.utils.globaltimer("low"), (), is_signed=True)
 
-    def kernel(x: Any, old: Any, y: Any, new: Any) -> None:
-        start, length = now(), old[0]
+    def kernel(x: Any, delay: Any, y: Any, span: Any) -> None:
+        start, length = now(), delay[0]
         end = jax.lax.while_loop(lambda t: t - start < length, lambda _: now(), start)
-        new[0], new[1], new[2] = length, start, end
+        span[0], span[1] = start, end
         y[0, 0] = x[0, 0]
 
     params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
-    return plgpu.kernel(kernel, out_type=results, compiler_params=params)(x, timer)
+    return plgpu.kernel(kernel, out_type=results, compiler_params=params)(x, delay)
 
 
-def attention_step(depth: int, link: afd.Link, timers: list[jax.Array], routed: Any) -> Any:
+def attention_step(depth: int, link: afd.Link, spans: list[jax.Array], delay: jax.Array, routed: Any) -> Any:
     x, expert_ids, weights = routed
-    for i in range(len(timers)):
+    for i in range(len(spans)):
         if i >= depth:
             link, x = afd.combine(link)
-        link, (x, timers[i]) = afd.overlap(link, work, x, timers[i])
+        link, (x, spans[i]) = afd.overlap(link, work, x, delay, spans[i])
         link = afd.dispatch(link, x, expert_ids, weights)
     for _ in range(depth):
         link, _ = afd.combine(link)
-    return link, timers
+    return link, spans
 
 
-def ffn_step(link: afd.Link, timers: list[jax.Array], _: None) -> Any:
-    for i in range(len(timers)):
+def ffn_step(link: afd.Link, spans: list[jax.Array], delay: jax.Array, _: None) -> Any:
+    for i in range(len(spans)):
         link, batch = afd.receive(link)
-        y, timers[i] = work(batch.x, timers[i])
+        y, spans[i] = work(batch.x, delay, spans[i])
         link = afd.reply(link, y)
-    return link, timers
+    return link, spans
 
 
 def measure(args: argparse.Namespace, step: Any, mesh: Mesh, data: Any, link: afd.Link) -> list[dict[str, Any]]:
@@ -93,14 +95,15 @@ def measure(args: argparse.Namespace, step: Any, mesh: Mesh, data: Any, link: af
     program = jax.jit(per_rank, donate_argnums=(0, 1))
     data, results = jax.tree.map(put, data), []
     for microseconds in args.work:
-        timers = [put(np.full(3 * RANKS, 1000 * microseconds, np.int32)) for _ in range(args.layers * MICROBATCHES)]
+        delay = put(np.full(RANKS, 1000 * microseconds, np.int32))
+        spans = [put(np.zeros(2 * RANKS, np.int32)) for _ in range(args.layers * MICROBATCHES)]
         for steps in (WARM_UP, args.steps):
             start = time.perf_counter()
             for _ in range(steps):
-                link, timers = program(link, timers, data)
-            jax.block_until_ready((link, timers))
+                link, spans = program(link, spans, delay, data)
+            jax.block_until_ready((link, spans))
         step_us = 1e6 * (time.perf_counter() - start) / args.steps
-        results.append({"step_us": step_us, "clock": [timer.addressable_data(0).tolist()[1:] for timer in timers]})
+        results.append({"step_us": step_us, "clock": [span.addressable_data(0).tolist() for span in spans]})
     return results
 
 
