@@ -14,9 +14,12 @@ namespace afd::net {
 inline void copy_past_cache(char* to, const char* from, size_t bytes) {
   size_t done = 0;
 #ifdef __x86_64__
-  for (; done + 16 <= bytes && reinterpret_cast<uintptr_t>(to) % 16 == 0; done += 16)
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  for (const size_t lines = reinterpret_cast<uintptr_t>(to) % 16 ? 0 : bytes / 64 * 64; done < lines; done += 64) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i)
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + i,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i));
+  }
   _mm_sfence();  // a release does not order those stores
 #endif
   std::copy(from + done, from + bytes, to + done);

@@ -10,13 +10,13 @@
 
 namespace afd::net {
 
-// A parcel's first letters are short, so that the receiver starts early, and then as long as all before them. The
-// longest still fits in one of UCX's segments, as _network.py sets them.
-constexpr size_t kShortLetter = 60 << 10, kLongestLetter = 250 << 10;
+// A parcel's first letter is short, so that the receiver starts early. Each costs a system call at both ends, so later
+// ones are twice all before them. The longest still fits in one of UCX's segments, as _network.py sets them.
+constexpr size_t kShortLetter = 70 << 10, kLongestLetter = 250 << 10;
 
 // The length of the letter that starts at `at`, with the bytes up to `end` shared out evenly.
 inline size_t letter_bytes(size_t at, size_t end) {
-  const size_t left = end - at, most = std::clamp(at, kShortLetter, kLongestLetter);
+  const size_t left = end - at, most = std::clamp(2 * at, kShortLetter, kLongestLetter);
   return left <= most ? left : round_up(left / ceil_div(left, most), kLine);
 }
 
@@ -62,7 +62,7 @@ class Letterbox {
 
  private:
   // The flag goes up after each this many bytes, so that the rank reads them while the rest are copied.
-  static constexpr size_t kStep = 32 << 10;
+  static constexpr size_t kStep = 64 << 10;
 
   struct Pile {
     char* parcel;
