@@ -241,6 +241,7 @@ void run(const Setting& setting, int first_step, int steps, bool serial) {
         {shape, r, 0, setting.num_sms, /*timeout_seconds=*/60, first_sequence, board.path(), setting.pairings(serial)});
     handles.push_back(drivers[r].rank->handle());
     docks.push_back(drivers[r].rank->dock());
+    if (docks[r] && r % 2) docks[r]->cargo.staged = true;  // so that a CPU, too, copies letters as it would for a GPU
   }
   std::deque<CourierThread> couriers;
   for (int r = 0; r < shape.ranks(); ++r) {
